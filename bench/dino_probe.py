@@ -15,8 +15,8 @@ from harness import Report, parser
 
 import chvit
 from chvit.analysis import probe
-from chvit.data.writers import write_csv
-from chvit.demo import experiment, scene
+from chvit.cli.demo import experiment, scene
+from chvit.data.tables.writers import write_csv
 from chvit.training import pretrain
 
 # Chosen on a part of the training regions. A crop is one patch, so two views differ in place and brightness, not size.

@@ -29,8 +29,8 @@ from chvit.data.augment import Augmentation
 from chvit.data.cache import PixelCache
 from chvit.data.dataset import ImageSet
 from chvit.data.loader import SharedRing, TrainingBatches, load, make_batch
-from chvit.data.manifest import Manifest
 from chvit.data.statistics import PixelStatistics
+from chvit.data.tables.manifest import Manifest
 from chvit.data.windows import Framing
 
 CHANNELS = 8

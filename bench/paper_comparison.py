@@ -15,13 +15,13 @@ import harness
 import torch
 from torch import Tensor, nn
 
-from chvit.demo import experiment, scene
+from chvit.cli.demo import experiment, scene
 from chvit.errors import require
 from chvit.files import atomic_write
-from chvit.models.ablations import AblatedChannelViT
-from chvit.models.channelvit import ChannelVisionTransformer
-from chvit.models.multivit import MultiViT
-from chvit.models.vit import VisionTransformer
+from chvit.models.baselines.multivit import MultiViT
+from chvit.models.baselines.vit import VisionTransformer
+from chvit.models.channelvit.ablations import AblatedChannelViT
+from chvit.models.channelvit.model import ChannelVisionTransformer
 
 NAME = "paper_comparison"
 ALL, HALF = str(scene.CHANNELS), str(scene.CHANNELS // 2)

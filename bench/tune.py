@@ -20,7 +20,7 @@ import torch
 from harness import DEVICE, ON_GPU, Report
 from workloads import WORKLOADS
 
-from chvit.doctor import dispatchers
+from chvit.cli.doctor import dispatchers
 from chvit_kernels import plan_planes, tiles
 from chvit_kernels.backends import Dispatcher
 from chvit_kernels.tiles import Tiles

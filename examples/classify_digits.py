@@ -13,8 +13,8 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
 
-from chvit.models.hierarchical import HierarchicalTransformer
-from chvit.models.hierarchical_baselines import ConvClassifier, HybridViT
+from chvit.models.hierarchical.baselines import ConvClassifier, HybridViT
+from chvit.models.hierarchical.transformer import HierarchicalTransformer
 
 BATCH = 32
 

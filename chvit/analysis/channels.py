@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from chvit.analysis.maps import Channels, Target, backbone_of, class_count, class_ids, relevance
 from chvit.errors import InputError
-from chvit.models import inputs
-from chvit.models.channelvit import ChannelVisionTransformer
+from chvit.models.channelvit.model import ChannelVisionTransformer
+from chvit.models.layers import inputs
 
 
 def has_channel_tokens(model: nn.Module) -> bool:

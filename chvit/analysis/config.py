@@ -5,7 +5,7 @@
 from dataclasses import dataclass, fields
 
 from chvit.inference.config import EvalConfig, InferenceConfig
-from chvit.training.config import option
+from chvit.options import option
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,8 +14,8 @@ import torch
 from chvit.analysis import channels, figures
 from chvit.analysis.config import ExplainConfig, reading_splits
 from chvit.analysis.maps import backbone_of, class_ids, cls_attention, relevance
-from chvit.data.manifest import Row
-from chvit.data.writers import write_csv
+from chvit.data.tables.manifest import Row
+from chvit.data.tables.writers import write_csv
 from chvit.errors import InputError, require
 from chvit.files import atomic_write
 from chvit.inference.evaluation import select_rows

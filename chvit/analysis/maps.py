@@ -20,10 +20,10 @@ import torch
 from torch import Tensor, nn
 
 from chvit.errors import InputError
-from chvit.models import inputs
-from chvit.models.channelvit import ChannelVisionTransformer
-from chvit.models.probed import has_cls_blocks
-from chvit.models.trained import TrainedModel
+from chvit.models.channelvit.model import ChannelVisionTransformer
+from chvit.models.layers import inputs
+from chvit.runs.probed import has_cls_blocks
+from chvit.runs.trained import TrainedModel
 
 _TOKENS_PER_PASS = 8192
 _SCORES_AT_ONCE = 1 << 23

@@ -14,16 +14,16 @@ from torch import Tensor, nn
 from chvit.analysis.classifiers import fit_linear, nearest_neighbours
 from chvit.analysis.config import ProbeConfig, reading_splits
 from chvit.data.dataset import natural_order
-from chvit.data.manifest import Manifest
 from chvit.data.splits import SPLITS, TRAIN, VAL, group_split, stratified_split
+from chvit.data.tables.manifest import Manifest
 from chvit.errors import InputError, require
 from chvit.files import atomic_write
 from chvit.inference.runner import ModelLike, Runner
 from chvit.models.channels import with_channels
-from chvit.models.probed import ProbedModel, has_cls_blocks
+from chvit.options import read_config
+from chvit.runs.folder import RunFolder
+from chvit.runs.probed import ProbedModel, has_cls_blocks
 from chvit.training import report
-from chvit.training.config import read_config
-from chvit.training.run_folder import RunFolder
 from chvit.training.schedules import default_batch_size
 
 _BLOCKS = 4

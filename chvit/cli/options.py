@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from chvit.training.config import Options, base_type, flag
+from chvit.options import Options, base_type, flag
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

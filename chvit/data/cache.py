@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 import numpy as np
 from filelock import FileLock
 
-from chvit.data.images import ImageInfo, ReadOptions, Source, read_image
+from chvit.data.images.reading import ImageInfo, ReadOptions, Source, read_image
 from chvit.data.parallel import ordered_map
 from chvit.errors import InputError
 from chvit.files import atomic_write

@@ -14,13 +14,13 @@ import numpy as np
 from chvit.data import statistics
 from chvit.data.cache import Decoded, PixelStore, Request
 from chvit.data.channels import ChannelMatcher
-from chvit.data.images import ReadOptions
+from chvit.data.images.reading import ReadOptions
 from chvit.data.limits import MAX_MASK_CLASSES
-from chvit.data.manifest import ImageFile, Manifest, Row
 from chvit.data.masks import MaskCoding, check_mask_size
-from chvit.data.paths import fold
 from chvit.data.progress import track
 from chvit.data.splits import SPLITS, TRAIN
+from chvit.data.tables.manifest import ImageFile, Manifest, Row
+from chvit.data.tables.paths import fold
 from chvit.data.windows import Framing, Window, check_centre
 from chvit.errors import InputError
 

@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from chvit.data.cache import Decoded, Request, decode
-from chvit.data.images import ImageInfo, read_image
+from chvit.data.images.reading import ImageInfo, read_image
 from chvit.data.parallel import ordered_map
 
 _KEPT_BYTES = 128 << 20

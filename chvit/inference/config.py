@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from chvit.training.config import ReadConfig, option
+from chvit.data.config import ReadConfig
+from chvit.options import option
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,17 +13,17 @@ import numpy as np
 import torch
 
 from chvit.data.batch import IGNORE
-from chvit.data.images import ReadOptions
-from chvit.data.manifest import Row
+from chvit.data.images.reading import ReadOptions
 from chvit.data.masks import check_mask_size
+from chvit.data.tables.manifest import Row
 from chvit.errors import InputError, require
 from chvit.files import atomic_write
 from chvit.inference.config import EvalConfig
 from chvit.inference.runner import ModelLike, Runner
 from chvit.inference.subsets import choose_subsets, summarise
 from chvit.inference.tiles import segment
+from chvit.runs.folder import RunFolder
 from chvit.segmentation import dice, iou
-from chvit.training.run_folder import RunFolder
 
 log = logging.getLogger("chvit")
 

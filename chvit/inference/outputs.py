@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from chvit.data.manifest import Manifest
-from chvit.data.writers import WriteRows, check_table_path, table_writer
+from chvit.data.tables.manifest import Manifest
+from chvit.data.tables.writers import WriteRows, check_table_path, table_writer
 from chvit.errors import InputError, require
 from chvit.inference.config import EmbedConfig, PredictConfig
 from chvit.inference.runner import ModelLike, Runner

@@ -14,16 +14,16 @@ from torch import Tensor, nn
 from chvit.data import statistics
 from chvit.data.batch import Batch
 from chvit.data.limits import check_tokens
-from chvit.data.manifest import Row
 from chvit.data.progress import track
 from chvit.data.statistics import PixelStatistics
+from chvit.data.tables.manifest import Row
 from chvit.data.windows import Framing
 from chvit.errors import InputError
 from chvit.inference.config import InferenceConfig
 from chvit.inference.reader import Reader
 from chvit.models.channels import with_channels
-from chvit.models.loading import load
-from chvit.models.trained import TrainedModel, is_channel_aware
+from chvit.runs.loading import load
+from chvit.runs.trained import TrainedModel, is_channel_aware
 from chvit.training import hardware
 
 log = logging.getLogger("chvit")

@@ -5,7 +5,7 @@ import torch
 
 from chvit.data.batch import Batch
 from chvit.data.windows import Window
-from chvit.models.trained import TrainedModel
+from chvit.runs.trained import TrainedModel
 
 
 def tile_starts(length: int, size: int, overlap: float) -> list[int]:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from chvit.errors import InputError
-from chvit.models import classifiers, inputs
-from chvit.models.channelvit import ChannelVisionTransformer
-from chvit.models.multivit import MultiViT
+from chvit.models import classifiers
+from chvit.models.baselines.multivit import MultiViT
+from chvit.models.channelvit.model import ChannelVisionTransformer
+from chvit.models.layers import inputs
 from chvit.models.saving import Saveable
 
 log = logging.getLogger("chvit")

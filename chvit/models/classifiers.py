@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from chvit.errors import InputError
-from chvit.models.encoder import init_linear
+from chvit.models.layers.encoder import init_linear
 from chvit_kernels.runtime import to_device
 
 CLASSIFIERS = ("linear", "separate", "embedding", "one_hot")

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from chvit.models.ablations import class_for
-from chvit.models.channelvit import ChannelVisionTransformer
-from chvit.models.fan import FAN
-from chvit.models.multivit import MultiViT
-from chvit.models.vit import VisionTransformer
+from chvit.models.baselines.fan import FAN
+from chvit.models.baselines.multivit import MultiViT
+from chvit.models.baselines.vit import VisionTransformer
+from chvit.models.channelvit.ablations import class_for
+from chvit.models.channelvit.model import ChannelVisionTransformer
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -5,10 +5,10 @@ from functools import partial
 
 from torch import nn
 
-from chvit.models.hierarchical import HierarchicalTransformer
-from chvit.models.hierarchical_baselines import ConvClassifier, HybridViT
-from chvit.models.hierarchical_unet import HierarchicalUNet
-from chvit.models.unet import UNet
+from chvit.models.hierarchical.attended_unet import HierarchicalUNet
+from chvit.models.hierarchical.baselines import ConvClassifier, HybridViT
+from chvit.models.hierarchical.transformer import HierarchicalTransformer
+from chvit.models.hierarchical.unet import UNet
 
 MODELS: dict[str, Callable[..., nn.Module]] = {
     "hierarchical_transformer": HierarchicalTransformer,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from chvit.errors import InputError
 from chvit.files import atomic_write
-from chvit.training.run_folder import FORMAT_VERSION, check_version
+from chvit.runs.folder import FORMAT_VERSION, check_version
 
 
 @dataclass

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from chvit.data.augment import to_device
 from chvit.data.batch import uniform
-from chvit.models.encoder import Block
+from chvit.models.layers.encoder import Block
 
 _STREAM = 1 << 20  # clear of the streams of augmented views
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from chvit.data.config import ReadConfig
 from chvit.data.parallel import usable_cores
 from chvit.errors import InputError, MissingExtraError, require
-from chvit.training.config import ReadConfig, RunConfig
+from chvit.training.config import RunConfig
 
 _LOGGERS = {
     "tensorboard": "TensorBoardLogger",

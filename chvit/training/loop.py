@@ -17,11 +17,11 @@ from chvit.data.loader import EvaluationBatches, TrainingBatches, load
 from chvit.data.progress import progress_bar
 from chvit.data.splits import TRAIN, VAL
 from chvit.errors import InputError
+from chvit.runs.folder import RunFolder
 from chvit.training import hardware, report
 from chvit.training.checkpoint import LoopState, load_checkpoint, save_checkpoint
-from chvit.training.objective import Objective
+from chvit.training.objectives.base import Objective
 from chvit.training.prepare import TrainingData
-from chvit.training.run_folder import RunFolder
 from chvit.training.schedules import Progress, cosine, learning_rate
 
 log = logging.getLogger("chvit")

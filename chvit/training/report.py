@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from chvit.data.writers import write_csv
+from chvit.data.tables.writers import write_csv
 from chvit.errors import require
 from chvit.files import atomic_write
 

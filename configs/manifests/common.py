@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from chvit.data.writers import write_csv
+from chvit.data.tables.writers import write_csv
 from chvit.errors import InputError, MissingExtraError
 
 Table = Iterable[Sequence[object]]

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 import chvit
 from chvit.analysis import explain, figures, relevance
 from chvit.cli.app import app
-from chvit.models.channelvit import ChannelVisionTransformer
-from chvit.models.vit import VisionTransformer
+from chvit.models.baselines.vit import VisionTransformer
+from chvit.models.channelvit.model import ChannelVisionTransformer
 from chvit.training import report, train
 from tests.data.plates import read_table, write_table
 

@@ -6,10 +6,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import chvit
 from chvit import analysis
 from chvit.analysis import maps
-from chvit.models.ablations import AblatedChannelViT
-from chvit.models.channelvit import ChannelVisionTransformer
-from chvit.models.multivit import MultiViT
-from chvit.models.vit import VisionTransformer
+from chvit.models.baselines.multivit import MultiViT
+from chvit.models.baselines.vit import VisionTransformer
+from chvit.models.channelvit.ablations import AblatedChannelViT
+from chvit.models.channelvit.model import ChannelVisionTransformer
 
 MASK = torch.tensor([[True, False, True], [True, True, True], [False, True, False], [False, True, True]])
 

@@ -10,9 +10,9 @@ import chvit
 from chvit.analysis import classifiers, probe, relevance
 from chvit.cli.app import app
 from chvit.inference import evaluate
-from chvit.models.channelvit import ChannelVisionTransformer
-from chvit.models.hierarchical_baselines import ConvClassifier
-from chvit.models.vit import VisionTransformer
+from chvit.models.baselines.vit import VisionTransformer
+from chvit.models.channelvit.model import ChannelVisionTransformer
+from chvit.models.hierarchical.baselines import ConvClassifier
 from chvit.training import report, train
 from tests.data.plates import CHANNELS, make_plate, read_table, write_table
 

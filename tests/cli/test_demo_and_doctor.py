@@ -5,7 +5,7 @@ import torch
 from typer.testing import CliRunner
 
 from chvit.cli.app import app
-from chvit.demo import scene
+from chvit.cli.demo import scene
 from chvit_kernels.layer_norm.op import DISPATCHER
 
 

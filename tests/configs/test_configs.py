@@ -10,8 +10,8 @@ import yaml
 from PIL import Image
 
 from chvit.analysis import probe
-from chvit.data.images import ReadOptions, read_image
-from chvit.data.manifest import Manifest
+from chvit.data.images.reading import ReadOptions, read_image
+from chvit.data.tables.manifest import Manifest
 from chvit.training import pretrain, train
 from tests.configs import downloads
 from tests.data.plates import read_table

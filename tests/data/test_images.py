@@ -8,7 +8,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from chvit.data.images import ReadOptions, Source, read_image
+from chvit.data.images.reading import ReadOptions, Source, read_image
 from chvit.errors import InputError
 from tests.data.plates import REAL, needs_real_files
 

@@ -11,13 +11,13 @@ from chvit.data.augment import Augmentation
 from chvit.data.batch import IGNORE
 from chvit.data.cache import PixelCache
 from chvit.data.dataset import ImageSet
-from chvit.data.images import ReadOptions, Source
+from chvit.data.images.reading import ReadOptions, Source
 from chvit.data.loader import TrainingBatches, load, make_batch
-from chvit.data.manifest import Manifest
 from chvit.data.masks import MaskCoding
 from chvit.data.recent import RecentImages, UncachedPixels
 from chvit.data.splits import VAL
 from chvit.data.statistics import PixelStatistics
+from chvit.data.tables.manifest import Manifest
 from chvit.data.windows import Framing
 from chvit.errors import InputError
 from tests.data.plates import make_blobs, make_plate, plate_pixels, write_table

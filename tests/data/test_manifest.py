@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chvit.data.manifest import Manifest
 from chvit.data.splits import TRAIN, VAL, group_split, stratified_split
+from chvit.data.tables.manifest import Manifest
 from chvit.errors import InputError
 from tests.data.plates import REAL, needs_real_files, write_table
 

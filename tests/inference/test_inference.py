@@ -17,7 +17,8 @@ from typer.testing import CliRunner
 
 import chvit
 from chvit.cli.app import app
-from chvit.data import recent, writers
+from chvit.data import recent
+from chvit.data.tables import writers
 from chvit.errors import InputError
 from chvit.inference.evaluation import evaluate
 from chvit.inference.outputs import embed, metadata_names, predict

@@ -14,7 +14,7 @@ from chvit.errors import InputError
 from chvit.inference.evaluation import evaluate
 from chvit.inference.outputs import embed, predict
 from chvit.inference.tiles import segment
-from chvit.models.trained import TrainedModel
+from chvit.runs.trained import TrainedModel
 from chvit.training.supervised import train
 from tests.data.plates import make_blobs, make_plate, read_table, write_table
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import chvit
-from chvit.models import positions
+from chvit.models.layers import positions
 from tests.models.common import SMALL, golden_model, gradients
 
 NAMES = ["DNA", "ER", "RNA", "AGP", "Mito", "BF"]

@@ -20,12 +20,13 @@ from chvit.cli.app import app
 from chvit.errors import InputError
 from chvit.inference.evaluation import evaluate
 from chvit.inference.outputs import embed
+from chvit.options import read_config
+from chvit.runs.folder import open_run
 from chvit.training import schedules
-from chvit.training.config import RunConfig, TrainConfig, read_config
+from chvit.training.config import RunConfig, TrainConfig
 from chvit.training.loop import DivergedError, fit
-from chvit.training.objective import Objective
+from chvit.training.objectives.base import Objective
 from chvit.training.prepare import prepare
-from chvit.training.run_folder import open_run
 from chvit.training.supervised import train
 from tests.data.plates import TINY, TINY_FLAGS, make_plate, plate_pixels, read_table, write_table
 

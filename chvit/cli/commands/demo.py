@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from chvit.demo import experiment
+from chvit.cli.demo import experiment
 
 
 def command(
@@ -14,6 +14,6 @@ def command(
     ] = experiment.STEPS,
 ) -> None:
     """Train a small ChannelViT with and without channel sampling on a real scene, and compare the two."""
-    from chvit.demo.run import run
+    from chvit.cli.demo.run import run
 
     run(out, seed, steps)

@@ -8,7 +8,7 @@ from rich.table import Table
 
 def command(as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False) -> None:
     """Show the versions, the device and each op's backends, and check those that can run against float64."""
-    from chvit.doctor import examine
+    from chvit.cli.doctor import examine
 
     report = examine()
     if as_json:

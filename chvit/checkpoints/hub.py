@@ -1,0 +1,157 @@
+"""A ChannelViT from an ordinary pretrained ViT or DINOv2 in the Hugging Face format.
+
+The patch filter is the sum of the source's over its colours, and the channel embeddings start from zero. So one channel
+gives what the source gives with that plane in all three colours.
+"""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from chvit.checkpoints import official
+from chvit.errors import InputError, require
+from chvit.models import saving
+from chvit.models.channelvit.ablations import AblatedChannelViT
+from chvit.models.layers import inputs
+
+# A bare `owner/name` could as well be a mistyped path, which must not be sent anywhere; these cannot be mistaken.
+_HUB_NAME = re.compile(r"hf:(.+)|((?:google/vit|facebook/dino)[\w.-]*)")
+_OUTER = {
+    "cls_token": "embeddings.cls_token",
+    "pos_embed": "embeddings.position_embeddings",
+    "patch_embed.proj.bias": "embeddings.patch_embeddings.projection.bias",
+    "norm.weight": "layernorm.weight",
+    "norm.bias": "layernorm.bias",
+}
+_BLOCK = {
+    "vit": {
+        "norm1": "layernorm_before",
+        "attn.proj": "attention.output.dense",
+        "norm2": "layernorm_after",
+        "mlp.fc1": "intermediate.dense",
+        "mlp.fc2": "output.dense",
+    },
+    "dinov2": {
+        "norm1": "norm1",
+        "attn.proj": "attention.output.dense",
+        "norm2": "norm2",
+        "mlp.fc1": "mlp.fc1",
+        "mlp.fc2": "mlp.fc2",
+    },
+}
+
+
+class ConvertedChannelViT(AblatedChannelViT):
+    """A ChannelViT that resamples its position table as its source does: to the size of the grid, without the 0.1 of
+    the official ChannelViT, and so not at all at the native size. It then matches its source at every image size."""
+
+    def _positions(self, table: Tensor, x: Tensor) -> Tensor:
+        return _resample(table, *self._grid(x))
+
+    @property
+    def channels_are_alike(self) -> bool:
+        """True as it comes from its source, before any training: any channel can then stand for any other."""
+        return not self.patch_embed.embeddings().any()
+
+
+def _resample(table: Tensor, rows: int, cols: int) -> Tensor:
+    """[g * g, D] -> [rows * cols, D], as two matrix products, whose gradient is deterministic on a GPU too."""
+    side = math.isqrt(len(table))
+    if rows == cols == side:
+        return table
+    wide = torch.float32 if table.device.type == "mps" else torch.float64  # which autocast and TF32 leave alone
+    identity = torch.eye(side, dtype=wide, device=table.device)[None, None]
+    down, across = (F.interpolate(identity, (size, side), mode="bicubic")[0, 0] for size in (rows, cols))
+    return (across @ (down @ table.to(wide).reshape(side, -1)).unflatten(1, (side, -1))).flatten(0, 1).to(table.dtype)
+
+
+def hub_name(source: str) -> str | None:
+    """The repository on the Hugging Face Hub that `source` names, if it names one."""
+    match = _HUB_NAME.fullmatch(source)
+    return None if match is None else match[1] or match[2]
+
+
+def from_hub(name: str, overrides: dict[str, Any]) -> saving.Saveable:
+    """Download the model, or find it in the Hub's cache."""
+    hub = require("huggingface_hub", "hub")
+
+    def fetch(file: str) -> Path:
+        try:
+            return Path(hub.hf_hub_download(name, file))
+        except Exception as error:  # The client's errors have no common base, and differ between its versions.
+            raise InputError(
+                f"{file} of {name} is not in the Hugging Face cache and cannot be downloaded ({type(error).__name__}); "
+                "check the name and the connection, or give a folder with its config.json and model.safetensors"
+            ) from error
+
+    return _convert(name, fetch, overrides)
+
+
+def from_folder(folder: Path, overrides: dict[str, Any]) -> saving.Saveable:
+    """A folder with config.json and model.safetensors, as `save_pretrained` writes."""
+    return _convert(str(folder), folder.joinpath, overrides)
+
+
+def _convert(name: str, fetch: Callable[[str], Path], overrides: dict[str, Any]) -> saving.Saveable:
+    settings = _settings(name, fetch("config.json"))
+    path, kind = fetch("model.safetensors"), settings["model_type"]
+    source = {key.removeprefix(f"{kind}."): value.float() for key, value in saving.read(path)[0].items()}
+    try:
+        state = _renamed(source, kind)
+    except KeyError as error:
+        raise InputError(f"{path} has no {error.args[0]}; it needs the weights of a whole {kind} model") from None
+    channels = overrides.get("in_chans", len(overrides.get("channel_names") or ()) or settings.get("num_channels", 3))
+    inputs.check_sizes(1, 1, in_chans=channels)
+    state["patch_embed.channel_embed"] = torch.zeros(1, state["cls_token"].shape[-1], channels, 1, 1)
+    config = official.infer_config(state, name) | {
+        "num_heads": settings.get("num_attention_heads", 12),
+        "norm_eps": settings.get("layer_norm_eps", 1e-6 if kind == "dinov2" else 1e-12),
+        "layer_scale": 1.0 if kind == "dinov2" else None,
+    }
+    for fixed in "img_size", "patch_size":
+        if overrides.get(fixed, config[fixed]) != config[fixed]:
+            raise InputError(f"{name} has {fixed}={config[fixed]}; leave it out. Images may still be of any size")
+    with torch.random.fork_rng([]):
+        model = ConvertedChannelViT.from_config(config | overrides)
+    if model.config["num_classes"] != config["num_classes"]:  # A head of another size starts afresh.
+        state = {key: value for key, value in state.items() if not key.startswith("head.")}
+        state |= model.head.state_dict(prefix="head.")
+    return saving.fill(model, state, path)
+
+
+def _settings(name: str, path: Path) -> dict[str, Any]:
+    try:
+        settings = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is not a model's config in JSON; copy or download it again") from error
+    if settings.get("model_type") not in _BLOCK:
+        raise InputError(f"{name} is of the type {settings.get('model_type')!r}; it needs to be a 'vit' or a 'dinov2'")
+    if settings.get("use_swiglu_ffn") or settings.get("hidden_act", "gelu") != "gelu":
+        raise InputError(f"{name} has an MLP that ChannelViT lacks; it needs a model with the plain GELU one")
+    if any(len(set(size)) > 1 for key in ("image_size", "patch_size") if isinstance(size := settings.get(key), list)):
+        raise InputError(f"{name} has oblong images or patches; it needs a model with square ones")
+    return settings
+
+
+def _renamed(source: dict[str, Tensor], kind: str) -> dict[str, Tensor]:
+    state = {own: source[theirs] for own, theirs in _OUTER.items()}
+    state["patch_embed.proj.weight"] = source["embeddings.patch_embeddings.projection.weight"].sum(1)[:, None, None]
+    for index in range(len({key.split(".")[2] for key in source if key.startswith("encoder.layer.")})):
+        own, theirs = f"blocks.{index}.", f"encoder.layer.{index}."
+        for leaf in "weight", "bias":
+            state |= {f"{own}{new}.{leaf}": source[f"{theirs}{old}.{leaf}"] for new, old in _BLOCK[kind].items()}
+            parts = [f"{theirs}attention.attention.{part}.{leaf}" for part in ("query", "key", "value")]
+            if leaf == "weight" or parts[0] in source:
+                state[f"{own}attn.qkv.{leaf}"] = torch.cat([source[part] for part in parts])
+        if kind == "dinov2":
+            state |= {f"{own}ls{i}.gamma": source[f"{theirs}layer_scale{i}.lambda1"] for i in (1, 2)}
+    if kind == "vit" and "classifier.weight" in source:  # DINOv2's classifier reads the patches too.
+        state |= {f"head.{leaf}": source[f"classifier.{leaf}"] for leaf in ("weight", "bias")}
+    return state

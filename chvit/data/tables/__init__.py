@@ -1,0 +1,1 @@
+"""What a manifest says: its rows, their files, and tables written for users."""

@@ -1,0 +1,1 @@
+"""The models that the ChannelViT paper compares with: ViT, MultiViT and FAN."""

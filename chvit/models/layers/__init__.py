@@ -1,0 +1,1 @@
+"""The parts that the models share: the call forms, the packed layout, position tables and the Transformer."""

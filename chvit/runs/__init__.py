@@ -1,0 +1,1 @@
+"""A trained model with its way of reading pixels, and the folder of its run."""

@@ -1,0 +1,1 @@
+"""The losses that the run loop can train on."""
