@@ -24,8 +24,8 @@ from harness import ON_GPU, Row
 
 ROOT = Path(__file__).resolve().parent.parent
 STAGES = ("build", "parity", "sanitize", "tune", "bench")
-KERNEL_TESTS = [f"tests/{name}" for name in ("attention", "patch_embed", "layer_norm", "scale_attention")]
-MODEL_TESTS = ["tests/backends", "tests/models", "tests/models/hierarchical", "tests/training/test_devices.py"]
+KERNEL_TESTS = ["tests/kernels"]
+MODEL_TESTS = ["tests/models", "tests/models/hierarchical", "tests/training/test_devices.py"]
 # Seconds for each script, in the order of what matters most. The loader's needs packages that a GPU machine may lack.
 SCRIPTS = {
     "train_step": 540, "attn_seq_len": 400, "scale_attn": 200, "patch_embed": 200, "layer_norm": 120,

@@ -9,10 +9,10 @@ from chvit.errors import InputError
 from chvit.models.hierarchical_factories import MODELS
 from chvit.runs.loading import load
 from chvit_kernels import use_backend
+from tests.kernels.scale_attention.conftest import backend, emulated  # noqa: F401
 from tests.models.hierarchical.small import NARROW, OPTIONS, Disjoint, small
 from tests.models.hierarchical.test_scale_block import pytorchs_layer
 from tests.proof import DEVICE
-from tests.scale_attention.conftest import backend, emulated  # noqa: F401
 
 VARIANTS = [
     *((name, {}) for name in OPTIONS),

@@ -7,7 +7,7 @@ from tests.proof import DEVICE
 @pytest.fixture
 def emulated(monkeypatch):
     """Make the "cuda" backend run on the host emulator. Set `.order` and `.arch` of the result to vary it."""
-    from tests.scale_attention import emulator
+    from tests.kernels.scale_attention import emulator
 
     extension = emulator.Extension(emulator.build())
     monkeypatch.setattr(cuda, "_extension", lambda: extension)

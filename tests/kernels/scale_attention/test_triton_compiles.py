@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from chvit_kernels.scale_attention.op import TRITON_LARGE_TILE_BYTES
-from tests import aot
+from tests.kernels import aot
 
 pytestmark = pytest.mark.compiles
 

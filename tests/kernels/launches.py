@@ -1,4 +1,4 @@
-"""Forward and backward launches of each Triton backend on meta tensors, for `tests.aot` to compile."""
+"""Forward and backward launches of each Triton backend on meta tensors, for `tests.kernels.aot` to compile."""
 
 import torch
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 
-from tests.scale_attention.formula import short
+from tests.kernels.scale_attention.formula import short
 
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=short)
 G, T = torch.arange(32) // 4, torch.arange(32) % 4
@@ -15,7 +15,7 @@ G, T = torch.arange(32) // 4, torch.arange(32) % 4
 @pytest.fixture(scope="module", params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 def probe(request, tmp_path_factory):
     """`probe(name, *columns)` gives lane i the bytes of row i of the columns, and returns its words: int32 [32, 4]."""
-    from tests.scale_attention import emulator
+    from tests.kernels.scale_attention import emulator
 
     if request.param == "emulator":
         program = emulator.build() / "probe"

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 from chvit_kernels.backends import BackendError, use_backend
 from chvit_kernels.scale_attention import cuda, first_token_attention, op, reference, scale_attention
+from tests.kernels.scale_attention.formula import ALL_DTYPES, check, check_first_token, draw, formula, short
 from tests.proof import DEVICE, passes
-from tests.scale_attention.formula import ALL_DTYPES, check, check_first_token, draw, formula, short
 
 
 def test_the_formula_is_pytorchs_attention():

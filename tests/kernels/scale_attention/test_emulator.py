@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from chvit_kernels.scale_attention import scale_attention
+from tests.kernels.scale_attention import emulator
+from tests.kernels.scale_attention.formula import ALL_DTYPES, check, check_first_token, draw, formula, short
 from tests.proof import assert_error_rule
-from tests.scale_attention import emulator
-from tests.scale_attention.formula import ALL_DTYPES, check, check_first_token, draw, formula, short
 
 CPU = torch.device("cpu")
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from chvit_kernels.scale_attention import scale_attention
 from chvit_kernels.scale_attention.op import DISPATCHER
+from tests.kernels.scale_attention.formula import KERNELS, check, check_first_token, draw, formula, short
 from tests.proof import DEVICE, assert_error_rule, in_nan, passes
-from tests.scale_attention.formula import KERNELS, check, check_first_token, draw, formula, short
 
 pytestmark = pytest.mark.kernel
 each_kernel = pytest.mark.parametrize(("backend", "dtype"), KERNELS, indirect=["backend"], ids=short)

@@ -10,8 +10,8 @@ import os
 import pytest
 import torch
 
-from tests import launches
-from tests.aot import ARCHS, compiled
+from tests.kernels import launches
+from tests.kernels.aot import ARCHS, compiled
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles

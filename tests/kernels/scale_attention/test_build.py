@@ -13,7 +13,7 @@ import torch
 
 from chvit_kernels.scale_attention import cuda
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 KERNELS = 2 * 3 * 5  # passes x dtypes x tile counts
 needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from chvit_kernels.scale_attention import scale_attention
+from tests.kernels.scale_attention.formula import ALL_DTYPES, formula, short
 from tests.proof import assert_error_rule, passes
-from tests.scale_attention.formula import ALL_DTYPES, formula, short
 
 pytestmark = pytest.mark.gpu
 
