@@ -22,6 +22,7 @@ from workloads import WORKLOADS
 
 from chvit.cli.doctor import dispatchers
 from chvit_kernels import plan_planes, tiles
+from chvit_kernels.attention.lengths import Lengths
 from chvit_kernels.backends import Dispatcher
 from chvit_kernels.tiles import Tiles
 
@@ -56,15 +57,15 @@ def case_of(key: str, small: bool) -> Case:
         return torch.zeros(shape, dtype=dtype, device=DEVICE)
 
     op = OPS[kernel.split("_")[0]]
+    lengths = Lengths(op, edges, None, rows, rows)
     args: tuple[Any, ...]
     if op == "varlen_attention":
-        args = zeros(rows, 3, w.heads, size, dtype=dtype), edges, None, rows, 0.125
+        args = zeros(rows, 3, w.heads, size, dtype=dtype), lengths, 0.125
     elif op == "cls_attention":
         args = (
             zeros(rows, 2, w.heads, size, dtype=dtype),
             zeros(len(keep), w.heads, size, dtype=dtype),
-            edges,
-            None,
+            lengths,
             0.125,
         )
     elif op == "add_layer_norm":

@@ -2,23 +2,27 @@
 
 Every op is a forward and a backward `torch.library` op that take the backend's name. The name is resolved inside
 them, on real tensors, so a compiled model chooses as an eager one does, and never while it is being traced.
+"reference" is the exception: it is the formula in standard operators, and is called in place of the op.
 """
 
 import importlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from chvit_kernels import chooser
 from chvit_kernels.chooser import Trial as Trial
+from chvit_kernels.runtime import capturing, run_while_tracing
 
-NAMES = ("auto", "torch", "triton", "cuda", "flash", "cudnn", "varlen")
+NAMES = ("auto", "torch", "triton", "cuda", "flash", "cudnn", "varlen", "reference")
+_REMEDY = 'run the forward pass inside `with chvit_kernels.use_backend("reference"):`'
 
 
 class BackendError(RuntimeError):
@@ -31,6 +35,10 @@ class _Scope(threading.local):
 
 
 _scope = _Scope()
+# The rest is shared by all threads, since autograd runs a backward pass on threads of its own.
+_recordings: dict[int, dict[str, set[str]]] = {}
+_capture_plans: list[None] = []
+_dispatchers: dict[str, "Dispatcher"] = {}
 
 
 def current_backend() -> str:
@@ -49,12 +57,56 @@ def use_backend(name: str) -> Iterator[None]:
         _scope.backend = previous
 
 
+@contextmanager
+def recording() -> Iterator[dict[str, set[str]]]:
+    """Yield {op: the backends that ran it}, filled by every thread while the context is open.
+
+    Compiled code reports too. Only "reference" and attention dropout, which compile into standard operators, report
+    when they are traced and not when they run.
+    """
+    ran: dict[str, set[str]] = {}
+    _recordings[id(ran)] = ran
+    try:
+        yield ran
+    finally:
+        del _recordings[id(ran)]
+
+
+@run_while_tracing
+def record(op: str, backend: str) -> None:
+    for ran in list(_recordings.values()):
+        ran.setdefault(op, set()).add(backend)
+
+
+@contextmanager
+def preferring_capturable() -> Iterator[None]:
+    """Let "auto" pass over the backends that a CUDA graph cannot hold, wherever another one can run.
+
+    Warm up inside it, so that the warm-up runs the very kernels that the capture will.
+    """
+    _capture_plans.append(None)
+    try:
+        yield
+    finally:
+        _capture_plans.pop()
+
+
+def why_not_capturable(ran: Mapping[str, Set[str]]) -> str | None:
+    """Why a CUDA graph cannot hold the backends of a `recording`, or None if it can."""
+    for op, names in sorted(ran.items()):
+        for name in sorted(names - {"reference"}):
+            if reason := _dispatchers[op].backends[name].not_capturable:
+                return f"{op} runs on the {name} backend: {reason}"
+    return None
+
+
 class Backend(NamedTuple):
     """One implementation of an op. `declines` takes the arguments of `forward` and gives a reason, or None."""
 
     declines: Callable[..., str | None]
     forward: Callable[..., Any]
     backward: Callable[..., Any]
+    not_capturable: str | None = None
 
 
 @dataclass(frozen=True)
@@ -71,28 +123,35 @@ class Dispatcher:
     trial: Callable[..., Trial]
     example: Callable[[torch.device, torch.dtype], Sequence[Any]]
 
-    def request(self, backend: str) -> str:
-        """The name to hand to the op: the argument, else that of `use_backend`, else "auto". Traceable."""
-        if backend == "auto":
-            return _scope.backend if _scope.backend in self.backends else "auto"
-        if backend not in self.backends:
-            raise ValueError(f"{self.name}: backend is {backend!r}; it needs one of auto, {', '.join(self.backends)}")
-        return backend
+    def __post_init__(self) -> None:
+        _dispatchers[self.name] = self
 
-    def is_plain(self, requested: str, x: Tensor) -> bool:
-        """Whether this call is sure to take the torch backend, so that it may skip the op for plain autograd."""
-        return requested == "torch" or (requested == "auto" and not x.is_cuda and not os.environ.get("CHVIT_BACKEND"))
+    def request(self, backend: str, *inputs: Tensor | None) -> str:
+        """The backend asked for by the argument, else by `use_backend`, else by CHVIT_BACKEND, else "auto".
+
+        It raises if the call is made in a way that only "reference" supports. Dynamo can trace it.
+        """
+        names = ("auto", *self.backends, "reference")
+        if backend not in names:
+            raise ValueError(f"{self.name}: backend is {backend!r}; it needs one of {', '.join(names)}")
+        if backend == "auto" and _scope.backend in names:
+            backend = _scope.backend
+        if backend == "auto":
+            backend = self._pinned(names)
+        if backend == "reference":
+            record(self.name, backend)
+        elif use := _use_that_needs_the_formula(inputs):
+            raise BackendError(f"{self.name}: the fused op does not support {use}; {_REMEDY}")
+        return backend
 
     def reasons(self, *args: Any) -> dict[str, str | None]:
         """Why each backend declines these arguments; None for those that accept them."""
-        return {name: backend.declines(*args) for name, backend in self.backends.items()}
+        return {name: _declines(backend, args) for name, backend in self.backends.items()}
 
     def resolve(self, requested: str, *args: Any) -> str:
         """The backend that runs these arguments. Call it on real tensors, inside the op."""
-        if requested == "auto":
-            requested = self._pinned()
         if requested != "auto":
-            if reason := self.backends[requested].declines(*args):
+            if reason := _declines(self.backends[requested], args):
                 raise BackendError(f"{self.name}: the {requested} backend cannot run: {reason}")
             return requested
         lead: Tensor = args[0]
@@ -102,28 +161,63 @@ class Dispatcher:
         accepting = {name: self.backends[name] for name, reason in reasons.items() if reason is None}
         if accepting and lead.numel() == 0:
             return next(iter(accepting))
-        chosen = chooser.choose(self.name, self.shape_class(*args), lead.device, accepting, lambda: self.trial(*args))
-        if chosen is None:
-            listed = "; ".join(f"{name}: {reason or 'failed its check'}" for name, reason in reasons.items())
-            raise BackendError(f"{self.name}: no backend can run this input ({listed})")
-        return chosen
+        capturable = {name: backend for name, backend in accepting.items() if not backend.not_capturable}
+        for candidates in [capturable, accepting] if _capture_plans else [accepting]:
+            shape_class = self.shape_class(*args)
+            if chosen := chooser.choose(self.name, shape_class, lead.device, candidates, lambda: self.trial(*args)):
+                return chosen
+        listed = "; ".join(f"{name}: {reason or 'failed its check'}" for name, reason in reasons.items())
+        raise BackendError(f"{self.name}: no backend can run this input ({listed})")
 
     def select(self, requested: str, *args: Any) -> Backend:
-        return self.backends[self.resolve(requested, *args)]
+        name = self.resolve(requested, *args)
+        record(self.name, name)
+        return self.backends[name]
 
-    def _pinned(self) -> str:
+    def _pinned(self, names: tuple[str, ...]) -> str:
         """Read CHVIT_BACKEND: `triton`, or entries per op such as `varlen_attention=cudnn,triton`."""
         pinned = "auto"
-        for entry in filter(None, os.environ.get("CHVIT_BACKEND", "").replace(" ", "").split(",")):
+        for entry in os.environ.get("CHVIT_BACKEND", "").replace(" ", "").split(","):
             op, _, name = entry.rpartition("=")
-            allowed = ("auto", *self.backends) if op == self.name else NAMES
-            if name not in allowed:
+            allowed = names if op == self.name else NAMES
+            if entry and name not in allowed:
                 raise ValueError(f"CHVIT_BACKEND has {entry!r}; the backend must be one of {', '.join(allowed)}")
             if op == self.name:
                 return name
-            if not op and name in self.backends:
+            if not op and name in names:
                 pinned = name
         return pinned
+
+
+def _declines(backend: Backend, args: Sequence[Any]) -> str | None:
+    return backend.declines(*args) or (backend.not_capturable if capturing() else None)
+
+
+def _use_that_needs_the_formula(inputs: Sequence[Tensor | None]) -> str | None:
+    if _exporting_to_onnx():
+        return "export to ONNX"
+    if torch._C._are_functorch_transforms_active():
+        return "torch.func"
+    # A custom op would drop the tangent without a word.
+    if not torch.compiler.is_compiling() and any(
+        x is not None and forward_ad.unpack_dual(x).tangent is not None for x in inputs
+    ):
+        return "forward-mode differentiation"
+    return None
+
+
+@run_while_tracing
+def _exporting_to_onnx() -> bool:
+    return torch.onnx.is_in_onnx_export()
+
+
+def refuse_second_derivative(op: str) -> Callable[..., NoReturn]:
+    """The autograd formula of a backward op."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise BackendError(f"{op}: the fused op has no second derivative; {_REMEDY}")
+
+    return refuse
 
 
 def accepts_all(*args: Any) -> None:

@@ -26,6 +26,22 @@ def capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def readable(x: Tensor) -> bool:
+    """Whether to check the values of `x`: they exist, and reading them does not wait or the debug switch is on."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor or x.is_meta:
+        return False
+    return x.is_cpu or (debugging() and not capturing())
+
+
+def run_while_tracing(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Let Dynamo call `function` as it traces, and keep the result as a constant.
+
+    It sets the mark of `torch.compiler.assume_constant_result`, which would import Dynamo and Triton right now.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def tf32_allowed() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 

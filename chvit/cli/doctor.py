@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import platform
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,6 +46,11 @@ def _versions() -> dict[str, str | None]:
     return {**found, "cuda": torch.version.cuda}
 
 
+def _takes(dispatcher: Dispatcher, example: Sequence[Any]) -> str:
+    requested = dispatcher.request("auto")
+    return requested if requested == "reference" else dispatcher.resolve(requested, *example)
+
+
 def _examine_op(dispatcher: Dispatcher, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     example = dispatcher.example(device, dtype)
     trial, backends = dispatcher.trial(*example), {}
@@ -60,6 +66,6 @@ def _examine_op(dispatcher: Dispatcher, device: torch.device, dtype: torch.dtype
                 entry = {"status": "failed", "reason": f"{type(failure).__name__}: {failure}"}
         backends[name] = entry
     try:
-        return {"takes": dispatcher.resolve("auto", *example), "backends": backends}
+        return {"takes": _takes(dispatcher, example), "backends": backends}
     except (BackendError, ValueError) as failure:
         return {"takes": None, "reason": str(failure), "backends": backends}

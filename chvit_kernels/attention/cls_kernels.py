@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chvit_kernels import tiles
+from chvit_kernels.attention.lengths import Lengths
 from chvit_kernels.attention.ragged import edge, load_rows, store_rows, unit_stride
 from chvit_kernels.runtime import fresh, on_device
 
@@ -95,15 +96,15 @@ def _launch(kernel: Any, spans: int, kv: Tensor, q: Tensor, tensors: tuple[Tenso
         )  # fmt: skip
 
 
-def forward(kv: Tensor, q: Tensor, cu: Tensor, host: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+def forward(kv: Tensor, q: Tensor, lengths: Lengths, scale: float) -> tuple[Tensor, Tensor]:
     out, lse = fresh(q.shape, q), fresh((q.shape[1], len(q)), q, torch.float32)
-    _launch(cls_forward, len(q), kv, q, (cu, out, lse), scale)
+    _launch(cls_forward, len(q), kv, q, (lengths.cu, out, lse), scale)
     return out, lse
 
 
 def backward(
-    d_out: Tensor, out: Tensor, lse: Tensor, kv: Tensor, q: Tensor, cu: Tensor, host: Tensor | None, scale: float
+    d_out: Tensor, out: Tensor, lse: Tensor, kv: Tensor, q: Tensor, lengths: Lengths, scale: float
 ) -> tuple[Tensor, Tensor]:
     d_kv, d_q = fresh(kv.shape, kv), fresh(q.shape, q)
-    _launch(cls_backward, len(q) + 2, kv, q, (cu, out, lse, d_out.contiguous(), d_kv, d_q), scale)
+    _launch(cls_backward, len(q) + 2, kv, q, (lengths.cu, out, lse, d_out.contiguous(), d_kv, d_q), scale)
     return d_kv, d_q

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chvit_kernels.attention import dense, grouped, lengths, peers
-from chvit_kernels.backends import Backend, Dispatcher, Trial, triton_backend
+from chvit_kernels.attention import dense, grouped, reference, torch_backend
+from chvit_kernels.attention.lengths import Lengths, check_form, example_lengths
+from chvit_kernels.backends import Backend, Dispatcher, Trial, refuse_second_derivative, triton_backend
 from chvit_kernels.checks import check_devices, check_float, check_shape
-from chvit_kernels.runtime import autocast_dtype, capturing, fresh, random_like, triton_declines
+from chvit_kernels.runtime import autocast_dtype, random_like, triton_declines
 
 _OP = "cls_attention"
 
@@ -27,21 +28,27 @@ def cls_attention(
     check_float(_OP, "kv", kv)
     if kv.dim() != 4 or kv.shape[1] != 2:
         raise ValueError(f"{_OP}: kv has shape {list(kv.shape)}; it needs [T, 2, H, d]")
-    lengths.check_form(_OP, cu_seqlens, cu_seqlens_host)
+    check_form(_OP, cu_seqlens, cu_seqlens_host)
     check_shape(_OP, "q", q, (cu_seqlens.shape[0] - 1, *kv.shape[2:]))
     check_devices(_OP, kv=kv, q=q, cu_seqlens=cu_seqlens)
     dtype, scale = autocast_dtype(kv), kv.shape[3] ** -0.5 if scale is None else float(scale)
-    return _forward(
-        kv.to(dtype), q.to(dtype), cu_seqlens.contiguous(), cu_seqlens_host, scale, DISPATCHER.request(backend)
-    )[0]
+    backend, q, kv = DISPATCHER.request(backend, q, kv), q.to(dtype), kv.to(dtype)
+    if backend != "reference":
+        return _forward(kv, q, cu_seqlens.contiguous(), cu_seqlens_host, scale, backend)[0]
+    if not torch.compiler.is_compiling():
+        _lengths(kv, cu_seqlens, cu_seqlens_host).checked()
+    return reference.cls_attention(q, kv, cu_seqlens, scale)
+
+
+def _lengths(kv: Tensor, cu: Tensor, host: Tensor | None) -> Lengths:
+    return Lengths(_OP, cu, host, kv.shape[0], kv.shape[0])
 
 
 @torch.library.custom_op("chvit::cls_attention", mutates_args=())
 def _forward(
     kv: Tensor, q: Tensor, cu: Tensor, host: Tensor | None, scale: float, backend: str
 ) -> tuple[Tensor, Tensor]:
-    lengths.check_values(_OP, cu, host, len(kv), len(kv))
-    args = (kv, q, cu, host, scale)
+    args = (kv, q, _lengths(kv, cu, host).checked(), scale)
     return DISPATCHER.select(backend, *args).forward(*args)
 
 
@@ -63,7 +70,7 @@ def _backward(
     scale: float,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    args = (kv, q, cu, host, scale)
+    args = (kv, q, _lengths(kv, cu, host), scale)
     return DISPATCHER.select(backend, *args).backward(d_out, out, lse, *args)
 
 
@@ -83,18 +90,7 @@ def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, .
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
-
-
-def _torch_forward(kv: Tensor, q: Tensor, cu: Tensor, host: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-    return grouped.forward(q, kv, lengths.edges(_OP, cu, host, len(kv), len(kv)), scale, True, dense.best(kv))
-
-
-def _torch_backward(
-    d_out: Tensor, out: Tensor, lse: Tensor, kv: Tensor, q: Tensor, cu: Tensor, host: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor]:
-    d_kv, d_q, edges = fresh(kv.shape, kv), fresh(q.shape, q), lengths.edges(_OP, cu, host, len(kv), len(kv))
-    grouped.backward(d_out, q, kv, out, lse, d_q, d_kv, edges, scale, True, dense.best(kv))
-    return d_kv, d_q
+_backward.register_autograd(refuse_second_derivative(_OP))
 
 
 def _triton_declines(kv: Tensor, *_: Any) -> str | None:
@@ -103,15 +99,15 @@ def _triton_declines(kv: Tensor, *_: Any) -> str | None:
     return triton_declines(kv.device, kv.dtype)
 
 
-def _shape_class(kv: Tensor, q: Tensor, cu: Tensor, host: Tensor | None, scale: float) -> str:
-    return f"{kv.dtype}, {kv.shape[2]} heads of {kv.shape[3]}, {lengths.lengths_class(len(kv), cu, host)}"
+def _shape_class(kv: Tensor, q: Tensor, lengths: Lengths, scale: float) -> str:
+    return f"{kv.dtype}, {kv.shape[2]} heads of {kv.shape[3]}, {lengths.shape_class()}"
 
 
-def _trial(kv: Tensor, q: Tensor, cu: Tensor, host: Tensor | None, scale: float) -> Trial:
+def _trial(kv: Tensor, q: Tensor, lengths: Lengths, scale: float) -> Trial:
     draw = random_like(kv.device)
     kv, q, d_out, scale = draw(kv), draw(q), draw(q), kv.shape[3] ** -0.5
-    valid, _, spans = lengths.trial_lengths(cu, len(kv))
-    args = (kv, q, valid.to(kv.device), None if host is None else valid, scale)
+    lengths, spans = lengths.for_trial()
+    args = (kv, q, lengths, scale)
 
     def run(backend: Backend) -> tuple[Tensor, ...]:
         out, lse = backend.forward(*args)
@@ -131,16 +127,15 @@ def _trial(kv: Tensor, q: Tensor, cu: Tensor, host: Tensor | None, scale: float)
 
 
 def _example(device: torch.device, dtype: torch.dtype) -> tuple[Any, ...]:
-    host = torch.tensor([0, 129, 146], dtype=torch.int32)
     kv = torch.zeros(146, 2, 2, 64, device=device, dtype=dtype)
-    return kv, kv[:2, 0], host.to(device), host, 0.125
+    return kv, kv[:2, 0], example_lengths(_OP, device), 0.125
 
 
 DISPATCHER = Dispatcher(
     _OP,
     {
         "triton": triton_backend("chvit_kernels.attention.cls_kernels", _triton_declines),
-        "torch": Backend(lambda *_: peers.READS_LENGTHS if capturing() else None, _torch_forward, _torch_backward),
+        "torch": torch_backend.CLS,
     },
     _shape_class,
     _trial,

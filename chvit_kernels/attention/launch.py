@@ -9,6 +9,7 @@ from torch import Tensor
 from chvit_kernels import tiles
 from chvit_kernels.attention.backward_kernels import attention_dkv, attention_dq
 from chvit_kernels.attention.forward_kernel import attention_forward
+from chvit_kernels.attention.lengths import Lengths
 from chvit_kernels.attention.ragged import slots, unit_stride
 from chvit_kernels.runtime import dot_precision, fresh, on_device
 
@@ -24,21 +25,19 @@ def _launch(kernel: Any, qkv: Tensor, cu: Tensor, tensors: tuple[Tensor, ...], *
         )  # fmt: skip
 
 
-def forward(qkv: Tensor, cu: Tensor, host: Tensor | None, longest: int, scale: float) -> tuple[Tensor, Tensor]:
+def forward(qkv: Tensor, lengths: Lengths, scale: float) -> tuple[Tensor, Tensor]:
     rows, _, heads, size = qkv.shape
     out, lse = fresh((rows, heads, size), qkv), fresh((heads, rows), qkv, torch.float32)
     if rows:
-        _launch(attention_forward, unit_stride(qkv), cu, (out, lse), scale)
+        _launch(attention_forward, unit_stride(qkv), lengths.cu, (out, lse), scale)
     return out, lse
 
 
-def backward(
-    d_out: Tensor, out: Tensor, lse: Tensor, qkv: Tensor, cu: Tensor, host: Tensor | None, longest: int, scale: float
-) -> Tensor:
+def backward(d_out: Tensor, out: Tensor, lse: Tensor, qkv: Tensor, lengths: Lengths, scale: float) -> Tensor:
     d_qkv, delta = fresh(qkv.shape, qkv), fresh(lse.shape, lse)
     fix = fresh(lse.shape, lse) if qkv.dtype == torch.float32 else delta
     if len(qkv):
         qkv, d_out = unit_stride(qkv), unit_stride(d_out)
-        _launch(attention_dq, qkv, cu, (out, d_out, lse, delta, fix, d_qkv), *d_out.stride()[:2], scale)
-        _launch(attention_dkv, qkv, cu, (d_out, lse, delta, fix, d_qkv), *d_out.stride()[:2], scale)
+        _launch(attention_dq, qkv, lengths.cu, (out, d_out, lse, delta, fix, d_qkv), *d_out.stride()[:2], scale)
+        _launch(attention_dkv, qkv, lengths.cu, (d_out, lse, delta, fix, d_qkv), *d_out.stride()[:2], scale)
     return d_qkv

@@ -6,10 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chvit_kernels.attention import dense, grouped, lengths, peers
-from chvit_kernels.backends import Backend, BackendError, Dispatcher, Trial, triton_backend
+from chvit_kernels.attention import dense, grouped, peers, reference, torch_backend
+from chvit_kernels.attention.lengths import Lengths, check_form, example_lengths
+from chvit_kernels.backends import (
+    Backend,
+    BackendError,
+    Dispatcher,
+    Trial,
+    record,
+    refuse_second_derivative,
+    triton_backend,
+)
 from chvit_kernels.checks import check_devices, check_float
-from chvit_kernels.runtime import autocast_dtype, capturing, random_like, triton_declines
+from chvit_kernels.runtime import autocast_dtype, random_like, triton_declines
 
 _OP = "varlen_attention"
 
@@ -34,40 +43,34 @@ def varlen_attention(
     check_float(_OP, "qkv", qkv)
     if qkv.dim() != 4 or qkv.shape[1] != 3 or qkv.shape[2] == 0 or qkv.shape[3] == 0:
         raise ValueError(f"{_OP}: qkv has shape {list(qkv.shape)}; it needs [T, 3, H, d]")
-    lengths.check_form(_OP, cu_seqlens, cu_seqlens_host)
+    check_form(_OP, cu_seqlens, cu_seqlens_host)
     check_devices(_OP, qkv=qkv, cu_seqlens=cu_seqlens)
     if not isinstance(max_seqlen, int | torch.SymInt):
         raise TypeError(f"{_OP}: max_seqlen is a {type(max_seqlen).__name__}; it needs to be a Python int")
     if not 0 <= dropout <= 1:
         raise ValueError(f"{_OP}: dropout is {dropout}; it needs to be between 0 and 1")
 
-    backend = DISPATCHER.request(backend)
+    backend = DISPATCHER.request(backend, qkv)
     qkv = qkv.to(autocast_dtype(qkv))
     scale = qkv.shape[3] ** -0.5 if scale is None else float(scale)
+    if backend == "reference":
+        if not torch.compiler.is_compiling():
+            Lengths(_OP, cu_seqlens, cu_seqlens_host, qkv.shape[0], max_seqlen).checked()
+        return reference.varlen_attention(qkv, cu_seqlens, max_seqlen, scale, dropout)
+    if dropout > 0 and backend not in ("auto", "torch"):
+        raise BackendError(f"{_OP}: the {backend} backend cannot run: it has no attention dropout; use the torch one")
     unfused = qkv.device.type not in ("cpu", "cuda", "meta") and backend in ("auto", "torch")
     if dropout > 0 or (unfused and not torch.compiler.is_compiling()):
-        return _through_sdpa(qkv, cu_seqlens, cu_seqlens_host, max_seqlen, scale, dropout, backend)
+        record(_OP, "torch")
+        return torch_backend.through_sdpa(qkv, cu_seqlens, cu_seqlens_host, max_seqlen, scale, dropout)
     return _forward(qkv, cu_seqlens.contiguous(), cu_seqlens_host, max_seqlen, scale, backend)[0]
-
-
-# It reads the lengths on the host. `torch.compiler.disable` would import Dynamo, and Triton with it, right now.
-@torch._disable_dynamo
-def _through_sdpa(
-    qkv: Tensor, cu: Tensor, host: Tensor | None, longest: int, scale: float, dropout: float, backend: str
-) -> Tensor:
-    if backend not in ("auto", "torch"):
-        raise BackendError(f"{_OP}: the {backend} backend cannot run: it has no attention dropout; use the torch one")
-    if capturing():
-        raise BackendError(f"{_OP}: attention dropout cannot be captured: {peers.READS_LENGTHS}")
-    return grouped.sdpa(qkv, lengths.edges(_OP, cu, host, len(qkv), longest), scale, dropout)
 
 
 @torch.library.custom_op("chvit::varlen_attention", mutates_args=())
 def _forward(
-    qkv: Tensor, cu: Tensor, host: Tensor | None, longest: int, scale: float, backend: str
+    qkv: Tensor, cu: Tensor, host: Tensor | None, max_seqlen: int, scale: float, backend: str
 ) -> tuple[Tensor, Tensor]:
-    lengths.check_values(_OP, cu, host, len(qkv), longest)
-    args = (qkv, cu, host, longest, scale)
+    args = (qkv, Lengths(_OP, cu, host, len(qkv), max_seqlen).checked(), scale)
     return DISPATCHER.select(backend, *args).forward(*args)
 
 
@@ -86,12 +89,12 @@ def _backward(
     qkv: Tensor,
     cu: Tensor,
     host: Tensor | None,
-    longest: int,
+    max_seqlen: int,
     scale: float,
     backend: str,
 ) -> Tensor:
     # Every backend saves the same log-sum-exp, so this one need not be the one that ran the forward pass.
-    args = (qkv, cu, host, longest, scale)
+    args = (qkv, Lengths(_OP, cu, host, len(qkv), max_seqlen), scale)
     return DISPATCHER.select(backend, *args).backward(d_out, out, lse, *args)
 
 
@@ -111,9 +114,10 @@ def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, .
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
+_backward.register_autograd(refuse_second_derivative(_OP))
 
 
-def _triton_declines(qkv: Tensor, cu: Tensor, host: Tensor | None, longest: int, scale: float) -> str | None:
+def _triton_declines(qkv: Tensor, lengths: Lengths, scale: float) -> str | None:
     if qkv.shape[3] > 128:
         return f"the head size is {qkv.shape[3]}, and it takes up to 128"
     if scale <= 0:
@@ -121,15 +125,15 @@ def _triton_declines(qkv: Tensor, cu: Tensor, host: Tensor | None, longest: int,
     return triton_declines(qkv.device, qkv.dtype)
 
 
-def _shape_class(qkv: Tensor, cu: Tensor, host: Tensor | None, *_: Any) -> str:
-    return f"{qkv.dtype}, {qkv.shape[2]} heads of {qkv.shape[3]}, {lengths.lengths_class(len(qkv), cu, host)}"
+def _shape_class(qkv: Tensor, lengths: Lengths, scale: float) -> str:
+    return f"{qkv.dtype}, {qkv.shape[2]} heads of {qkv.shape[3]}, {lengths.shape_class()}"
 
 
-def _trial(qkv: Tensor, cu: Tensor, host: Tensor | None, *_: Any) -> Trial:
+def _trial(qkv: Tensor, lengths: Lengths, scale: float) -> Trial:
     draw = random_like(qkv.device)
     qkv, d_out, scale = draw(qkv), draw(qkv[:, 0]), qkv.shape[3] ** -0.5
-    valid, longest, spans = lengths.trial_lengths(cu, len(qkv))
-    args = (qkv, valid.to(qkv.device), None if host is None else valid, longest, scale)
+    lengths, spans = lengths.for_trial()
+    args = (qkv, lengths, scale)
 
     def run(backend: Backend) -> tuple[Tensor, Tensor, Tensor]:
         out, lse = backend.forward(*args)
@@ -148,8 +152,7 @@ def _trial(qkv: Tensor, cu: Tensor, host: Tensor | None, *_: Any) -> Trial:
 
 
 def _example(device: torch.device, dtype: torch.dtype) -> tuple[Any, ...]:
-    host = torch.tensor([0, 129, 146], dtype=torch.int32)
-    return torch.zeros(146, 3, 2, 64, device=device, dtype=dtype), host.to(device), host, 129, 0.125
+    return torch.zeros(146, 3, 2, 64, device=device, dtype=dtype), example_lengths(_OP, device), 0.125
 
 
 DISPATCHER = Dispatcher(
@@ -158,8 +161,8 @@ DISPATCHER = Dispatcher(
         "triton": triton_backend("chvit_kernels.attention.launch", _triton_declines),
         "flash": peers.FLASH,
         "varlen": peers.VARLEN,
-        "torch": peers.TORCH,
-        "cudnn": peers.CUDNN,
+        "torch": torch_backend.TORCH,
+        "cudnn": torch_backend.CUDNN,
     },
     _shape_class,
     _trial,

@@ -8,40 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chvit_kernels.attention import dense, grouped, lengths
+from chvit_kernels.attention import dense, grouped
+from chvit_kernels.attention.lengths import READS_LENGTHS, Lengths
 from chvit_kernels.backends import Backend
 from chvit_kernels.runtime import capturing, fresh
-
-_OP = "varlen_attention"
-READS_LENGTHS = "it reads the lengths on the host, which a CUDA graph cannot replay"
-
-
-def _grouped(declines: Callable[[Tensor], str | None], kernel: Callable[[Tensor], dense.Dense]) -> Backend:
-    def forward(qkv: Tensor, cu: Tensor, host: Tensor | None, longest: int, scale: float) -> tuple[Tensor, Tensor]:
-        edges = lengths.edges(_OP, cu, host, len(qkv), longest)
-        return grouped.forward(qkv[:, 0], qkv[:, 1:], edges, scale, False, kernel(qkv))
-
-    def backward(
-        d_out: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        qkv: Tensor,
-        cu: Tensor,
-        host: Tensor | None,
-        longest: int,
-        scale: float,
-    ) -> Tensor:
-        edges, d_qkv = lengths.edges(_OP, cu, host, len(qkv), longest), fresh(qkv.shape, qkv)
-        grouped.backward(
-            d_out, qkv[:, 0], qkv[:, 1:], out, lse, d_qkv[:, 0], d_qkv[:, 1:], edges, scale, False, kernel(qkv)
-        )
-        return d_qkv
-
-    return Backend(lambda qkv, *_: declines(qkv) or (READS_LENGTHS if capturing() else None), forward, backward)
-
-
-def _cudnn_declines(qkv: Tensor) -> str | None:
-    return dense.half_declines(qkv) or (None if torch.backends.cudnn.is_available() else "cuDNN is not available")
 
 
 def _varlen(
@@ -49,7 +19,8 @@ def _varlen(
 ) -> Backend:
     """FlashAttention-2 trusts its lengths and leaves padding rows unwritten: check the one and clear the other."""
 
-    def declines(qkv: Tensor, cu: Tensor, host: Tensor | None, *_: Any) -> str | None:
+    def declines(qkv: Tensor, lengths: Lengths, scale: float) -> str | None:
+        cu, host = lengths.cu, lengths.host
         if reason := missing() or dense.half_declines(qkv):
             return reason
         if not 0 < len(cu) - 1 <= 65535 or len(qkv) == 0:
@@ -63,8 +34,8 @@ def _varlen(
         x[end:] = 0
         return x
 
-    def forward(qkv: Tensor, cu: Tensor, host: Tensor | None, longest: int, scale: float) -> tuple[Tensor, Tensor]:
-        end = lengths.edges(_OP, cu, host, len(qkv), longest)[-1]
+    def forward(qkv: Tensor, lengths: Lengths, scale: float) -> tuple[Tensor, Tensor]:
+        cu, end, longest = lengths.cu, lengths.edges[-1], lengths.max_seqlen
         out, lse = run(*grouped.aligned(qkv).unbind(1), cu, max(longest, 1), scale)
         return cleared(out.contiguous(), cu, end), lse.contiguous()
 
@@ -73,12 +44,10 @@ def _varlen(
         out: Tensor,
         lse: Tensor,
         qkv: Tensor,
-        cu: Tensor,
-        host: Tensor | None,
-        longest: int,
+        lengths: Lengths,
         scale: float,
     ) -> Tensor:
-        end = lengths.edges(_OP, cu, host, len(qkv), longest)[-1]
+        cu, end, longest = lengths.cu, lengths.edges[-1], lengths.max_seqlen
         d_out = grouped.aligned(d_out.contiguous())
         return cleared(differentiate(d_out, grouped.aligned(qkv), out, lse, cu, max(longest, 1), scale), cu, end)
 
@@ -130,7 +99,5 @@ def _flash_backward(
     return d_qkv
 
 
-TORCH = _grouped(lambda _: None, lambda qkv: dense.best(qkv))
-CUDNN = _grouped(_cudnn_declines, lambda _: dense.CUDNN)
 VARLEN = _varlen(lambda: None, _aten_forward, _aten_backward)
 FLASH = _varlen(_flash_missing, _flash_forward, _flash_backward)

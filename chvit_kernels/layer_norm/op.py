@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chvit_kernels.backends import Backend, Dispatcher, Trial, accepts_all, triton_backend
+from chvit_kernels.backends import Backend, Dispatcher, Trial, accepts_all, refuse_second_derivative, triton_backend
 from chvit_kernels.checks import check_devices, check_float, check_shape
-from chvit_kernels.layer_norm import reference
+from chvit_kernels.layer_norm import reference, torch_backend
 from chvit_kernels.runtime import autocast_dtype, bucket, random_like, triton_declines
 
 _OP = "add_layer_norm"
@@ -44,8 +44,8 @@ def add_layer_norm(
             raise ValueError(f"{_OP}: scale requires a gradient; it needs a constant, so multiply x by it yourself")
     check_devices(_OP, x=x, residual=residual, weight=weight, bias=bias, scale=scale)
 
-    backend, dtype = DISPATCHER.request(backend), autocast_dtype(x)
-    if DISPATCHER.is_plain(backend, x):
+    backend, dtype = DISPATCHER.request(backend, x, residual, weight, bias), autocast_dtype(x)
+    if backend == "reference":
         return reference.add_layer_norm(x, residual, weight, bias, scale, eps, dtype)
     scale = None if scale is None else scale.reshape(-1).contiguous()
     normed, total, _ = _forward(
@@ -114,6 +114,7 @@ def _differentiate(ctx: Any, d_normed: Tensor, d_total: Tensor, _: Tensor) -> tu
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
+_backward.register_autograd(refuse_second_derivative(_OP))
 
 
 def _triton_declines(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> str | None:
@@ -159,7 +160,7 @@ DISPATCHER = Dispatcher(
     _OP,
     {
         "triton": triton_backend("chvit_kernels.layer_norm.kernels", _triton_declines),
-        "torch": Backend(accepts_all, reference.forward, reference.backward),
+        "torch": Backend(accepts_all, torch_backend.forward, torch_backend.backward),
     },
     _shape_class,
     _trial,

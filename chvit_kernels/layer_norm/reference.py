@@ -1,17 +1,12 @@
-"""Residual add and LayerNorm in plain PyTorch: the formula, and the torch backend's two passes."""
+"""The residual add and LayerNorm, as the formula reads."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chvit_kernels.runtime import without_autocast
 
-
-def _wide(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
-
-
-def _add(x: Tensor, residual: Tensor, scale: Tensor | None) -> Tensor:
+def add(x: Tensor, residual: Tensor, scale: Tensor | None) -> Tensor:
+    """`scale * x + residual`, in the wider dtype of `x` and `residual`."""
     if scale is None:
         return residual + x
     return torch.addcmul(residual, x, scale[..., None]).to(torch.promote_types(x.dtype, residual.dtype))
@@ -20,37 +15,6 @@ def _add(x: Tensor, residual: Tensor, scale: Tensor | None) -> Tensor:
 def add_layer_norm(
     x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, scale: Tensor | None, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    total = _add(x, residual, scale)
-    wide = _wide(total)
+    total = add(x, residual, scale)
+    wide = torch.promote_types(total.dtype, torch.float32)
     return F.layer_norm(total.to(wide), weight.shape, weight.to(wide), bias.to(wide), eps).to(dtype), total
-
-
-@without_autocast
-def forward(
-    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, scale: Tensor | None, eps: float, dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor]:
-    total = _add(x, residual, scale).contiguous()
-    wide = _wide(total)
-    normed, mean, rstd = torch.native_layer_norm(total.to(wide), weight.shape, weight.to(wide), bias.to(wide), eps)
-    return normed.to(dtype), total, torch.cat([mean, rstd], 1)
-
-
-@without_autocast
-def backward(
-    d_normed: Tensor,
-    d_total: Tensor,
-    total: Tensor,
-    stats: Tensor,
-    weight: Tensor,
-    scale: Tensor | None,
-    x_dtype: torch.dtype,
-) -> tuple[Tensor, Tensor, Tensor]:
-    wide = _wide(total)
-    mean, rstd = stats[:, :1].contiguous(), stats[:, 1:].contiguous()
-    weight = weight.to(wide)
-    d_sum, d_weight, d_bias = torch.ops.aten.native_layer_norm_backward(
-        d_normed.to(wide).contiguous(), total.to(wide), weight.shape, mean, rstd, weight, weight, [True] * 3
-    )
-    d_sum += d_total
-    d_x = d_sum.to(x_dtype, copy=True) if scale is None else (d_sum * scale[:, None]).to(x_dtype)
-    return d_x, d_sum.to(total.dtype), torch.stack([d_weight, d_bias])

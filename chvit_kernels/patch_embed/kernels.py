@@ -48,7 +48,7 @@ def _pixels(first: tl.tensor, BLOCK_K: tl.constexpr, P: tl.constexpr, WIDE_P: tl
 
 @triton.jit
 def _load_patches(
-    corner_ptr: tl.tensor, valid: tl.tensor, channel: tl.tensor, mean_ptr: tl.tensor, std_ptr: tl.tensor,
+    corner_ptr: tl.tensor, valid: tl.tensor, statistic: tl.tensor, mean_ptr: tl.tensor, std_ptr: tl.tensor,
     y: tl.tensor, x: tl.tensor, inside: tl.tensor, strides: tl.tuple, dtype: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[patches, pixels], normalised, and zero where there is no pixel."""
@@ -57,8 +57,8 @@ def _load_patches(
         corner_ptr[:, None] + (y.to(tl.int64) * strides[2] + x.to(tl.int64) * strides[3])[None, :], live, 0
     )
     if mean_ptr is not None:
-        mean = tl.load(mean_ptr + channel, valid, 0.0).to(tl.float32)
-        gain = 1.0 / tl.load(std_ptr + channel, valid, 1.0).to(tl.float32)
+        mean = tl.load(mean_ptr + statistic, valid, 0.0).to(tl.float32)
+        gain = 1.0 / tl.load(std_ptr + statistic, valid, 1.0).to(tl.float32)
         patches = tl.where(live, (patches.to(tl.float32) - mean[:, None]) * gain[:, None], 0.0)
     return patches.to(tl.float32).to(dtype)
 
@@ -69,8 +69,8 @@ def patch_forward(
     bias_ptr: tl.tensor, channel_ptr: tl.tensor, pos_ptr: tl.tensor, cls_ptr: tl.tensor, out_ptr: tl.tensor,
     planes: int, sequences: int, images: int, depth: int, channels: int, N: int, cols: int,
     image_stride: tl.tensor, plane_stride: tl.tensor, y_stride: tl.tensor, x_stride: tl.tensor,
-    D: tl.constexpr, P: tl.constexpr, WIDE_P: tl.constexpr, PRECISION: tl.constexpr, TWO_TABLES: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr,
+    D: tl.constexpr, P: tl.constexpr, WIDE_P: tl.constexpr, PER_PLANE: tl.constexpr, PRECISION: tl.constexpr,
+    TWO_TABLES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program owns BLOCK_M patches by BLOCK_D features. It reads their pixels, and writes their finished tokens and
     # the CLS row of any sequence that starts among them. Programs of the same patches adjoin, and share the cache.
@@ -86,7 +86,8 @@ def patch_forward(
         y, x, inside = _pixels(first, BLOCK_K, P, WIDE_P)
         weight_at = weight_ptr + d[None, :] * (P * P) + (y * P + x)[:, None]
         weight = tl.load(weight_at, inside[:, None] & (d < D)[None, :], 0.0)
-        patches = _load_patches(corner_ptr, valid, channel, mean_ptr, std_ptr, y, x, inside, strides, weight.dtype)
+        statistic = image * depth + plane if PER_PLANE else channel
+        patches = _load_patches(corner_ptr, valid, statistic, mean_ptr, std_ptr, y, x, inside, strides, weight.dtype)
         acc = tl.dot(patches, weight, acc, input_precision=PRECISION)
 
     live = valid[:, None] & (d < D)[None, :]
@@ -109,7 +110,7 @@ def patch_dweight(
     d_tokens_ptr: tl.tensor, partial_ptr: tl.tensor,
     planes: int, sequences: int, images: int, depth: int, channels: int, N: int, cols: int,
     image_stride: tl.tensor, plane_stride: tl.tensor, y_stride: tl.tensor, x_stride: tl.tensor,
-    D: tl.constexpr, P: tl.constexpr, WIDE_P: tl.constexpr, PRECISION: tl.constexpr,
+    D: tl.constexpr, P: tl.constexpr, WIDE_P: tl.constexpr, PER_PLANE: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program owns BLOCK_D by BLOCK_K of the filter's gradient, over one share of the patches. It writes a partial
@@ -127,7 +128,8 @@ def patch_dweight(
             table_ptr, m // N, (planes, sequences, images, depth, channels, N)
         )
         corner_ptr = images_ptr + _corner(image, plane, n, cols, strides, P)
-        patches = _load_patches(corner_ptr, valid, channel, mean_ptr, std_ptr, y, x, inside, strides, dtype)
+        statistic = image * depth + plane if PER_PLANE else channel
+        patches = _load_patches(corner_ptr, valid, statistic, mean_ptr, std_ptr, y, x, inside, strides, dtype)
         # Read as its transpose: behind a cast and tl.trans, the pipeliner would copy it four bytes at a time.
         d_tokens_at = d_tokens_ptr + (before + 1 + n)[None, :] * D + d[:, None]
         d_tokens = tl.load(d_tokens_at, valid[None, :] & (d < D)[:, None], 0.0)
@@ -175,7 +177,7 @@ def patch_dimages(
     d_images_ptr: tl.tensor, table_ptr: tl.tensor, std_ptr: tl.tensor, weight_ptr: tl.tensor, d_tokens_ptr: tl.tensor,
     planes: int, sequences: int, images: int, depth: int, channels: int, N: int, cols: int,
     image_stride: tl.tensor, plane_stride: tl.tensor, y_stride: tl.tensor, x_stride: tl.tensor,
-    D: tl.constexpr, P: tl.constexpr, WIDE_P: tl.constexpr, PRECISION: tl.constexpr,
+    D: tl.constexpr, P: tl.constexpr, WIDE_P: tl.constexpr, PER_PLANE: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program owns BLOCK_K pixels of BLOCK_M patches, and writes their gradient into an image of zeros.
@@ -192,7 +194,7 @@ def patch_dimages(
         d_tokens = tl.load(d_tokens_at, valid[:, None] & (d < D)[None, :], 0.0)
         acc = tl.dot(d_tokens.to(weight.dtype), weight, acc, input_precision=PRECISION)
     if std_ptr is not None:
-        acc /= tl.load(std_ptr + channel, valid, 1.0).to(tl.float32)[:, None]
+        acc /= tl.load(std_ptr + (image * depth + plane if PER_PLANE else channel), valid, 1.0).to(tl.float32)[:, None]
     corner_ptr = d_images_ptr + _corner(image, plane, n, cols, (image_stride, plane_stride, y_stride, x_stride), P)
     tl.store(
         corner_ptr[:, None] + (y.to(tl.int64) * y_stride + x * x_stride)[None, :], acc, valid[:, None] & inside[None, :]

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from chvit_kernels import tiles
 from chvit_kernels.patch_embed.kernels import patch_dembed, patch_dimages, patch_dweight, patch_forward
-from chvit_kernels.patch_embed.layout import CHANNEL
-from chvit_kernels.patch_embed.reference import Inputs, channel_sums
+from chvit_kernels.patch_embed.layout import CHANNEL, Inputs
+from chvit_kernels.patch_embed.torch_backend import channel_sums
 from chvit_kernels.runtime import dot_precision, fresh, on_device
 
 
@@ -35,7 +35,15 @@ def _product(kernel: str, given: Inputs) -> dict[str, Any]:
     tile = dict(tiles.lookup(tiles.key(kernel, given.weight.dtype), given.images.device))
     tile["BLOCK_D"] = min(tile["BLOCK_D"], max(16, triton.next_power_of_2(width)))
     tile["BLOCK_K"] = min(tile["BLOCK_K"], max(16, wide * wide))
-    return {"D": width, "P": size, "WIDE_P": wide, "PRECISION": dot_precision(given.weight.dtype), **tile}
+    per_plane = given.std is not None and given.std.dim() == 2
+    return {
+        "D": width,
+        "P": size,
+        "WIDE_P": wide,
+        "PER_PLANE": per_plane,
+        "PRECISION": dot_precision(given.weight.dtype),
+        **tile,
+    }
 
 
 def _pixel_blocks(constants: dict[str, Any]) -> int:

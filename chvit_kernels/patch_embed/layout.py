@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from chvit_kernels.checks import check_tensor
-from chvit_kernels.runtime import debugging, to_device
+from chvit_kernels.runtime import readable, to_device
 
 # The columns. IMAGE and PLANE index the images; IMAGE is -1 in a row of padding. OPENS is 1 for a sequence's first
 # plane, and ALONE for its only one.
@@ -29,6 +29,35 @@ class Planes(NamedTuple):
     def cu_seqlens(self, patches: int) -> Tensor:
         """The edges of the packed sequences, for planes of `patches` patches."""
         return self.starts * patches + torch.arange(len(self.starts), dtype=torch.int32, device=self.starts.device)
+
+
+class Inputs(NamedTuple):
+    """images [B, C, H, W], weight [D, P, P], bias [D], channel_embed [channels, D], pos_embed [1 or 2, N, D],
+    cls_token [D], the table of `Planes`, mean and std [channels] or [B, C], and the number of
+    sequences."""
+
+    images: Tensor
+    weight: Tensor
+    bias: Tensor
+    channel_embed: Tensor
+    pos_embed: Tensor
+    cls_token: Tensor
+    table: Tensor
+    mean: Tensor | None
+    std: Tensor | None
+    sequences: int  # type: ignore[assignment]
+
+    @property
+    def rows(self) -> int:
+        return self.table.shape[0] * self.pos_embed.shape[1] + self.sequences
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.images.shape[2] // self.weight.shape[1], self.images.shape[3] // self.weight.shape[1]
+
+    @property
+    def wide(self) -> torch.dtype:
+        return torch.promote_types(self.pos_embed.dtype, torch.float32)
 
 
 def build_table(
@@ -89,9 +118,9 @@ def plan_planes(keep: Tensor, channels: Tensor | None = None, *, device: torch.d
 
 def check_table(table: Tensor, images: Tensor, channels: int) -> None:
     """Check the table where that needs no wait for the device; under the debug switch, wait."""
-    if not (table.is_cpu or (table.is_cuda and debugging() and not torch.cuda.is_current_stream_capturing())):
+    if not readable(table):
         return
-    rows = table.cpu().numpy()
+    rows = np.array(table.tolist(), np.int32).reshape(-1, COLUMNS)  # Under torch.func, `numpy()` would fail.
     rows = rows[rows[:, IMAGE] >= 0]
     for column, size, what, whose in (
         (IMAGE, images.shape[0], "image", "images"),

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chvit_kernels.backends import Backend, Dispatcher, Trial, accepts_all, triton_backend
+from chvit_kernels.backends import Backend, Dispatcher, Trial, accepts_all, refuse_second_derivative, triton_backend
 from chvit_kernels.checks import check_devices, check_float, check_shape, check_tensor
-from chvit_kernels.patch_embed import reference
-from chvit_kernels.patch_embed.layout import COLUMNS, Planes, check_table, plan_planes
-from chvit_kernels.patch_embed.reference import Inputs
+from chvit_kernels.patch_embed import reference, torch_backend
+from chvit_kernels.patch_embed.layout import COLUMNS, Inputs, Planes, check_table, plan_planes
 from chvit_kernels.runtime import autocast_dtype, bucket, random_like, triton_declines
 
 _OP = "patch_embed"
@@ -35,10 +34,11 @@ def patch_embed(
     `planes` comes from `plan_planes`. Each image gives `cls_token` [D], then for each kept plane and each of its N
     patches `weight . patch + bias + channel_embed[id] + pos_embed[n]`. `weight` is [D, P, P], and sets the precision
     of the product unless autocast does. `pos_embed` is [N, D], or [2, N, D] where the second table serves images that
-    keep one plane. `mean` and `std` are constants, one per channel id; uint8 and uint16 pixels need them.
+    keep one plane. `mean` and `std` are constants, one per channel id, or [B, C] for one per plane of `images`;
+    uint8 and uint16 pixels need them.
     """
     _check(images, planes, weight, bias, channel_embed, pos_embed, cls_token, mean, std)
-    backend = DISPATCHER.request(backend)
+    backend = DISPATCHER.request(backend, images, weight, bias, channel_embed, pos_embed, cls_token)
     given = Inputs(
         images,
         weight.to(autocast_dtype(weight)),
@@ -51,10 +51,9 @@ def patch_embed(
         None if std is None else std.detach(),
         planes.starts.shape[0] - 1,
     )
-    if not DISPATCHER.is_plain(backend, images):
+    if backend != "reference":
         return _forward(*given, backend)
-    if not torch.compiler.is_compiling():
-        check_table(planes.table, images, len(channel_embed))
+    check_table(planes.table, images, len(channel_embed))
     return reference.patch_embed(given)
 
 
@@ -94,8 +93,9 @@ def _check(
     check_shape(_OP, "bias", bias, (width,))
     check_shape(_OP, "cls_token", cls_token, (width,))
     if mean is not None and std is not None:
-        check_shape(_OP, "mean", mean, channel_embed.shape[:1])
-        check_shape(_OP, "std", std, channel_embed.shape[:1])
+        check_float(_OP, "mean", mean)
+        check_shape(_OP, "mean", mean, images.shape[:2] if mean.dim() == 2 else channel_embed.shape[:1])
+        check_shape(_OP, "std", std, mean.shape)
     check_devices(_OP, weight=weight, images=images, planes=planes.table, bias=bias, cls_token=cls_token)
     check_devices(_OP, weight=weight, channel_embed=channel_embed, pos_embed=pos_embed, mean=mean, std=std)
 
@@ -147,6 +147,7 @@ def _differentiate(ctx: Any, d_tokens: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
+_backward.register_autograd(refuse_second_derivative(_OP))
 
 
 def _triton_declines(*args: Any) -> str | None:
@@ -175,7 +176,7 @@ def _trial(*args: Any) -> Trial:
     given = Inputs(images, weight, *map(draw, like[2:6]), like.table, mean, std, like.sequences)  # type: ignore
     d_tokens = draw(like.pos_embed[0, :1].expand(like.rows, -1))
     exact: list[Any] = [x.double() if isinstance(x, Tensor) and x.is_floating_point() else x for x in given]
-    expected = reference.forward(*exact), *reference.backward(d_tokens, not raw, *exact)
+    expected = torch_backend.forward(*exact), *torch_backend.backward(d_tokens, not raw, *exact)
 
     def run(backend: Backend) -> tuple[Any, ...]:
         return backend, backend.forward(*given), *backend.backward(d_tokens, False, *given)[1:]
@@ -202,7 +203,7 @@ DISPATCHER = Dispatcher(
     _OP,
     {
         "triton": triton_backend("chvit_kernels.patch_embed.launch", _triton_declines),
-        "torch": Backend(accepts_all, reference.forward, reference.backward),
+        "torch": Backend(accepts_all, torch_backend.forward, torch_backend.backward),
     },
     _shape_class,
     _trial,

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chvit_kernels.backends import Backend, Dispatcher, Trial, accepts_all, triton_backend
+from chvit_kernels.backends import Backend, Dispatcher, Trial, accepts_all, refuse_second_derivative, triton_backend
 from chvit_kernels.checks import check_devices, check_float, check_shape
 from chvit_kernels.runtime import autocast_dtype, bucket, random_like, triton_declines
-from chvit_kernels.scale_attention import cuda, reference
+from chvit_kernels.scale_attention import cuda, reference, torch_backend
 from chvit_kernels.scale_attention.layout import split
 
 _OP = "scale_attention"
@@ -51,9 +51,9 @@ def _check_packed(name: str, x: Tensor, parts: int) -> None:
 def _attend(packed: Tensor, query: Tensor | None, scale: float | None, backend: str) -> Tensor:
     scale = packed.shape[-1] ** -0.5 if scale is None else float(scale)
     packed = packed.reshape(math.prod(packed.shape[:-4]), *packed.shape[-4:]).to(autocast_dtype(packed))
-    backend = DISPATCHER.request(backend)
-    if DISPATCHER.is_plain(backend, packed):
-        return reference.forward(packed, query, scale)
+    backend = DISPATCHER.request(backend, packed, query)
+    if backend == "reference":
+        return reference.scale_attention(packed, query, scale)
     return _forward(packed, query, scale, backend)
 
 
@@ -89,6 +89,7 @@ def _differentiate(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
+_backward.register_autograd(refuse_second_derivative(_OP))
 
 
 def _triton_declines(packed: Tensor, query: Tensor | None, scale: float) -> str | None:
@@ -147,7 +148,7 @@ DISPATCHER = Dispatcher(
     {
         "cuda": Backend(cuda.declines, cuda.forward, cuda.backward),
         "triton": triton_backend("chvit_kernels.scale_attention.kernels", _triton_declines),
-        "torch": Backend(accepts_all, reference.forward, reference.backward),
+        "torch": Backend(accepts_all, torch_backend.forward, torch_backend.backward),
     },
     _shape_class,
     _trial,

@@ -2,9 +2,15 @@
 
 import torch
 
+from chvit_kernels.attention.lengths import Lengths
+
 
 def _empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _lengths(rows, sequences):
+    return Lengths("", _empty(sequences + 1, dtype=torch.int32), None, rows, rows)
 
 
 def attention(dtype, size, batches=((56_512, 64),), tf32=False):
@@ -12,7 +18,7 @@ def attention(dtype, size, batches=((56_512, 64),), tf32=False):
 
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     for rows, sequences in batches:
-        args = (_empty(rows, 3, 6, size, dtype=dtype), _empty(sequences + 1, dtype=torch.int32), None, rows, 0.125)
+        args = (_empty(rows, 3, 6, size, dtype=dtype), _lengths(rows, sequences), 0.125)
         out, lse = launch.forward(*args)
         launch.backward(out, out, lse, *args)
     torch.backends.cuda.matmul.fp32_precision = "ieee"
@@ -23,7 +29,7 @@ def cls_attention(dtype, size, batches=((56_512, 64),)):
 
     for rows, sequences in batches:
         kv, q = _empty(rows, 2, 6, size, dtype=dtype), _empty(sequences, 6, size, dtype=dtype)
-        args = (kv, q, _empty(sequences + 1, dtype=torch.int32), None, 0.125)
+        args = (kv, q, _lengths(rows, sequences), 0.125)
         out, lse = cls_kernels.forward(*args)
         cls_kernels.backward(out, out, lse, *args)
 

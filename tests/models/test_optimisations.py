@@ -145,7 +145,7 @@ def test_training_through_triton_and_through_the_reference_gives_one_loss_curve(
         return torch.tensor(losses)
 
     fused, start.blocks.trim_last = curve("triton"), False
-    formula = lambda qkv, edges, _, scale, **__: reference.varlen_attention(qkv, edges, scale)  # noqa: E731
+    formula = lambda qkv, edges, most, scale, **_: reference.varlen_attention(qkv, edges, most, scale)  # noqa: E731
     monkeypatch.setattr("chvit.models.layers.sequences.varlen_attention", formula)
     close(fused, curve("torch"), atol=1e-4, rtol=0)
     assert fused[-1] < 0.5 * fused[0]

@@ -4,10 +4,11 @@ from functools import partial
 import pytest
 import torch
 
-from chvit_kernels.attention import cls_attention, reference
+from chvit_kernels.attention import cls_attention
+from tests.kernels.attention import formula as oracle
 from tests.proof import DTYPES, assert_matches, in_nan
 
-pytestmark = [pytest.mark.kernel, pytest.mark.parametrize("backend", ["triton", "torch"])]
+pytestmark = [pytest.mark.kernel, pytest.mark.parametrize("backend", ["triton", "torch", "reference"])]
 
 
 def check(backend, lengths, dtype, size=16, padding=0, level=0.0, offset=16):
@@ -19,7 +20,7 @@ def check(backend, lengths, dtype, size=16, padding=0, level=0.0, offset=16):
         q[..., 0], kv[:, 0, :, 0] = 200, level / 50
     op, formula = (
         partial(cls_attention, cu_seqlens=cu, backend=backend),
-        partial(reference.cls_attention, cu_seqlens=cu),
+        partial(oracle.cls_attention, cu_seqlens=cu),
     )
     *_, d_kv = assert_matches(op, formula, [q, kv], [cotangent])
     assert not d_kv[sum(lengths) :].any()

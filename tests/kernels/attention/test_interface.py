@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from chvit_kernels import BackendError, use_backend, varlen_attention
-from chvit_kernels.attention import dense, grouped, peers, reference
+from chvit_kernels.attention import dense, grouped, peers, torch_backend
+from chvit_kernels.attention.lengths import Lengths
 from chvit_kernels.attention.op import DISPATCHER
+from tests.kernels.attention import formula as oracle
 from tests.proof import DEVICE, passes
 
 QKV = torch.randn(10, 3, 2, 8, generator=torch.Generator().manual_seed(0))
@@ -90,8 +92,24 @@ def test_dropout_is_unbiased_and_keeps_padding_zero():
     out = varlen_attention(many, torch.arange(2001, dtype=torch.int32) * 5, 5, dropout=0.3)
     draws = out[:-5].view(2000, 5, 2, 8)
     assert draws.std(0).min() > 0.05
-    torch.testing.assert_close(draws.mean(0), reference.varlen_attention(QKV[:5], cu(0, 5)), atol=0.08, rtol=0)
+    torch.testing.assert_close(draws.mean(0), oracle.varlen_attention(QKV[:5], cu(0, 5)), atol=0.08, rtol=0)
     assert not out[-5:].any()
+
+
+def test_dropout_compiles_into_one_graph():
+    torch.compiler.reset()
+    edges, qkv = cu(0, 3, 3, 8), torch.cat([QKV[:8], torch.full_like(QKV[:2], torch.nan)])
+    attend = torch.compile(varlen_attention, fullgraph=True, backend="aot_eager")
+    expected = passes(lambda x: oracle.varlen_attention(x, edges), [qkv], [QKV[:, 0]])
+    torch.testing.assert_close(passes(lambda x: attend(x, edges, 5, dropout=1e-12), [qkv], [QKV[:, 0]]), expected)
+    assert not torch.allclose(attend(qkv, edges, 5, dropout=0.5), expected[0], atol=0.1)
+
+
+def test_the_lengths_are_read_once(monkeypatch):
+    reads, tolist = [], torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: reads.append(x) or tolist(x))
+    varlen_attention(QKV, cu(0, 3, 10), 7, cu_seqlens_host=cu(0, 3, 10))
+    assert len(reads) == 1
 
 
 @pytest.mark.parametrize("path", ["sdpa", "chunked"])
@@ -103,7 +121,7 @@ def test_the_paths_of_other_devices(path, monkeypatch):
         "sdpa": lambda x: grouped.sdpa(x, edges.tolist(), 0.4, 0.0),
         "chunked": lambda x: varlen_attention(x, edges, 3, scale=0.4),
     }[path]
-    expected = passes(lambda x: reference.varlen_attention(x, edges, 0.4), [qkv], [qkv[:, 0]])
+    expected = passes(lambda x: oracle.varlen_attention(x, edges, 0.4), [qkv], [qkv[:, 0]])
     torch.testing.assert_close(passes(op, [qkv], [qkv[:, 0]]), expected)
 
 
@@ -127,7 +145,9 @@ def test_the_flash_backend_clears_the_padding_that_flash_attn_leaves(monkeypatch
     """Against a stand-in with flash-attn 2.7's signatures, which fills padding with NaN."""
 
     def forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout_p, softmax_scale, causal):
-        out, lse = peers.TORCH.forward(torch.stack([q, k, v], 1), cu_q, None, max_q, softmax_scale)
+        out, lse = torch_backend.TORCH.forward(
+            torch.stack([q, k, v], 1), Lengths("", cu_q, None, len(q), max_q), softmax_scale
+        )
         out[cu_q[-1] :] = torch.nan
         return out, lse, None, None
 
@@ -135,7 +155,9 @@ def test_the_flash_backend_clears_the_padding_that_flash_attn_leaves(monkeypatch
         dout, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, max_q, max_k, dropout_p, softmax_scale, causal,
         window_size_left, window_size_right, softcap, alibi_slopes, deterministic,
     ):  # fmt: skip
-        grads = peers.TORCH.backward(dout, out, lse, torch.stack([q, k, v], 1), cu_q, None, max_q, softmax_scale)
+        grads = torch_backend.TORCH.backward(
+            dout, out, lse, torch.stack([q, k, v], 1), Lengths("", cu_q, None, len(q), max_q), softmax_scale
+        )
         for target, grad in zip((dq, dk, dv), grads.unbind(1), strict=True):
             target[: cu_q[-1]] = grad[: cu_q[-1]]
 
@@ -143,4 +165,4 @@ def test_the_flash_backend_clears_the_padding_that_flash_attn_leaves(monkeypatch
     monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", module)
     monkeypatch.setitem(DISPATCHER.backends, "flash", peers.FLASH._replace(declines=lambda *_: None))
     got = passes(lambda x: varlen_attention(x, cu(0, 3, 8), 5, backend="flash"), [QKV], [QKV[:, 0]])
-    torch.testing.assert_close(got, passes(lambda x: reference.varlen_attention(x, cu(0, 3, 8)), [QKV], [QKV[:, 0]]))
+    torch.testing.assert_close(got, passes(lambda x: oracle.varlen_attention(x, cu(0, 3, 8)), [QKV], [QKV[:, 0]]))

@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chvit_kernels import tiles, varlen_attention
-from chvit_kernels.attention import reference
+from chvit_kernels.attention.lengths import Lengths
+from tests.kernels.attention import formula as oracle
 from tests.proof import DEVICE, DTYPES, assert_error_rule, assert_matches, in_nan, passes
 
 pytestmark = pytest.mark.kernel
-BACKENDS = ["triton", "torch"]
+BACKENDS = ["triton", "torch", "reference"]
 backends = pytest.mark.parametrize("backend", BACKENDS)
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -36,13 +37,13 @@ def attention(lengths, backend, scale=None):
 
 
 def check(qkv, cotangent, lengths, backend, scale=None):
-    formula = partial(reference.varlen_attention, cu_seqlens=edges(lengths), scale=scale)
+    formula = partial(oracle.varlen_attention, cu_seqlens=edges(lengths), scale=scale)
     return assert_matches(attention(lengths, backend, scale), formula, [qkv], [cotangent])
 
 
 def test_the_oracle_passes_gradcheck():
     qkv = torch.randn(9, 3, 2, 4, dtype=torch.float64, device=DEVICE, requires_grad=True)
-    assert torch.autograd.gradcheck(partial(reference.varlen_attention, cu_seqlens=edges([3, 0, 5])), [qkv])
+    assert torch.autograd.gradcheck(partial(oracle.varlen_attention, cu_seqlens=edges([3, 0, 5])), [qkv])
     assert torch.autograd.gradcheck(attention([3, 0, 5], "torch"), [qkv])
 
 
@@ -145,7 +146,7 @@ def test_drawn_shapes(lengths, heads, size, padding, scale):
         check(*make(lengths, torch.float16, heads, size, padding), lengths, backend, scale)
 
 
-@backends
+@pytest.mark.parametrize("backend", ["triton", "torch"])
 def test_more_than_65535_sequences(backend):
     count = 70_000
     if backend == "triton" and DEVICE.type == "cpu":
@@ -156,9 +157,9 @@ def test_more_than_65535_sequences(backend):
     out, grad = passes(attention(lengths, backend), [qkv], [cotangent])
     assert out.isfinite().all() and grad.isfinite().all()
     tail, rows = lengths[-3:], sum(lengths[-3:])
-    formula = partial(reference.varlen_attention, cu_seqlens=edges(tail))
-    plain, oracle = (passes(formula, [x], [cotangent[-rows:]]) for x in (qkv[-rows:], qkv[-rows:].double()))
-    for results in zip((out[-rows:], grad[-rows:]), plain, oracle, strict=True):
+    formula = partial(oracle.varlen_attention, cu_seqlens=edges(tail))
+    plain, exact = (passes(formula, [x], [cotangent[-rows:]]) for x in (qkv[-rows:], qkv[-rows:].double()))
+    for results in zip((out[-rows:], grad[-rows:]), plain, exact, strict=True):
         assert_error_rule(*results)
 
 
@@ -190,7 +191,11 @@ def test_unchecked_lengths_stay_in_bounds(bad):
     from chvit_kernels.attention import launch
 
     qkv, cotangent = make([40], torch.float16)
-    args = (qkv, in_nan(torch.tensor(bad, dtype=torch.int32)), None, 1, 0.25)  # And max_seqlen is too small.
+    args = (
+        qkv,
+        Lengths("", in_nan(torch.tensor(bad, dtype=torch.int32)), None, 40, 1),
+        0.25,
+    )  # A wrong max_seqlen.
     out, lse = launch.forward(*args)
     grad = launch.backward(cotangent, out, lse, *args)
     if bad == [0, 9, 500]:

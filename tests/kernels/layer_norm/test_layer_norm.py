@@ -10,7 +10,7 @@ from chvit_kernels import BackendError, add_layer_norm, tiles
 from tests.proof import DEVICE, DTYPES, assert_matches, in_nan, passes
 
 pytestmark = pytest.mark.kernel
-backends = pytest.mark.parametrize("backend", ["triton", "torch"])
+backends = pytest.mark.parametrize("backend", ["triton", "torch", "reference"])
 
 
 def formula(x, residual, weight, bias, scale=None):

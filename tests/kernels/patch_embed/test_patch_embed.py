@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 
 from chvit_kernels import patch_embed, plan_planes, tiles
 from chvit_kernels.patch_embed import layout
+from chvit_kernels.patch_embed.layout import Inputs
 from chvit_kernels.patch_embed.op import DISPATCHER
-from chvit_kernels.patch_embed.reference import Inputs
+from chvit_kernels.patch_embed.reference import embed_with
 from tests.proof import DEVICE, DTYPES, assert_matches, in_nan, passes
 
 pytestmark = pytest.mark.kernel
-BACKENDS = ["triton", "torch"]
+BACKENDS = ["triton", "torch", "reference"]
 backends = pytest.mark.parametrize("backend", BACKENDS)
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 KEEP = torch.tensor([[1, 0, 1], [0, 1, 0], [1, 1, 1]]).bool()
@@ -22,11 +23,12 @@ IDS = torch.tensor([[4, 0, 2], [1, 3, 0], [2, 1, 0]])
 
 def formula(images, keep, ids, weight, bias, channel_embed, pos_embed, cls_token, mean=None, std=None):
     tokens, size = [cls_token[None][:0]], weight.shape[1]
-    for image, kept, own in zip(images, keep, ids, strict=True):
+    for index, (image, kept, own) in enumerate(zip(images, keep, ids, strict=True)):
         planes, own = torch.stack([image[c] for c in kept.nonzero()[:, 0]]), own[kept]
         if mean is not None:
             wide = torch.promote_types(weight.dtype, torch.float32)
-            planes = (planes.to(wide) - mean[own, None, None]) / std[own, None, None]
+            at = (own,) if mean.dim() == 1 else (index, kept)
+            planes = (planes.to(wide) - mean[at][:, None, None]) / std[at][:, None, None]
         planes = planes[:, None, : planes.shape[1] // size * size, : planes.shape[2] // size * size]
         projected = F.unfold(planes.to(weight.dtype), size, stride=size).mT @ weight.flatten(1).T
         table = pos_embed if pos_embed.dim() == 2 else pos_embed[int(len(own) == 1)]
@@ -88,6 +90,39 @@ def test_raw_pixels_with_a_float32_stream(backend, dtype, raw):
     stats = {"mean": in_nan(top * torch.rand(5)), "std": in_nan(top * (0.2 + torch.rand(5)))}
     tokens, *_ = check(backend, in_nan(images.to(raw)), parameters(images, 8, 16, dtype, rest=torch.float32), **stats)
     assert tokens.dtype == torch.float32
+
+
+@pytest.mark.sanitize
+@backends
+@pytest.mark.parametrize("raw", [torch.uint16, torch.float32], ids=str)
+def test_a_mean_and_std_for_each_plane(backend, raw):
+    images = torch.randint(0, 65536, (3, 4, 8, 12))[:, :3]
+    mean, std = (in_nan((3e4 * (0.2 + torch.rand(3, 3))).masked_fill(~KEEP, torch.nan)) for _ in range(2))
+    check(
+        backend, in_nan(images.to(raw)), parameters(images, 4, 16, torch.float32), mean=mean, std=std.T.contiguous().T
+    )
+
+
+@pytest.mark.parametrize("capacity", [0, 8])
+def test_a_filter_of_the_callers(capacity):
+    images = pixels(KEEP, 9, 12, torch.float32)
+    arrays = layout.build_table(KEEP.numpy(), IDS.numpy(), torch.arange(3).numpy(), capacity)
+    planes = layout.Planes(*(torch.from_numpy(array).to(DEVICE) for array in arrays))
+    stats, seen = {"mean": in_nan(torch.rand(3, 3)), "std": in_nan(1 + torch.rand(3, 3))}, []
+
+    def own(x, weight, bias, *rest):
+        def project(kept, ids):
+            seen.extend(ids.tolist())
+            return F.conv2d(kept[:, None], weight[:, None], bias, stride=4).flatten(2).mT
+
+        return embed_with(project, x, planes, *rest, **stats)
+
+    inputs = [images, *parameters(images, 4, 16, torch.float32)]
+    cotangent = [in_nan(torch.randn(len(planes.table) * 6 + 3, 16))]
+    expected = passes(lambda x, *rest: patch_embed(x, planes, *rest, backend="torch", **stats), inputs, cotangent)
+    with torch.backends.cudnn.flags(enabled=False):  # cuDNN would take TF32.
+        torch.testing.assert_close(passes(own, inputs, cotangent), expected)
+    assert seen == IDS[KEEP].tolist() + [0] * (len(planes.table) - 6)
 
 
 @pytest.mark.sanitize
@@ -162,7 +197,7 @@ def test_padding_is_zero_and_takes_no_gradient(backend):
 
 
 @pytest.mark.sanitize
-@backends
+@pytest.mark.parametrize("backend", ["triton", "torch"])
 @pytest.mark.parametrize("column", [layout.IMAGE, layout.PLANE, layout.CHANNEL])
 def test_an_unchecked_table_stays_in_bounds_and_shows(backend, column):
     images = pixels(KEEP, 8, 8, torch.float32)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from chvit_kernels.backends import BackendError, use_backend
-from chvit_kernels.scale_attention import cuda, first_token_attention, op, reference, scale_attention
+from chvit_kernels.scale_attention import cuda, first_token_attention, op, scale_attention, torch_backend
 from tests.kernels.scale_attention.formula import ALL_DTYPES, check, check_first_token, draw, formula, short
 from tests.proof import DEVICE, passes
 
@@ -19,9 +19,10 @@ def test_the_formula_is_pytorchs_attention():
 
 
 @pytest.mark.parametrize("dtype", ALL_DTYPES, ids=short)
-def test_the_torch_backend(dtype):
-    check("torch", draw(2, 130, 3, 2, 24, dtype=dtype))
-    check_first_token("torch", draw(2, 2, 24, dtype=dtype), draw(2, 22, 2, 2, 24, dtype=dtype))
+@pytest.mark.parametrize("name", ["torch", "reference"])
+def test_the_backends_in_plain_pytorch(name, dtype):
+    check(name, draw(2, 130, 3, 2, 24, dtype=dtype))
+    check_first_token(name, draw(2, 2, 24, dtype=dtype), draw(2, 22, 2, 2, 24, dtype=dtype))
 
 
 def test_gradcheck_of_the_written_backward():
@@ -83,7 +84,7 @@ def test_the_choosers_trial_passes_a_kernel_and_fails_a_wrong_one(backend, first
     packed, _, scale = op.DISPATCHER.example(DEVICE, torch.float16)
     arguments = (packed[:1, :, 1:], packed[:1, :1, 0], scale) if first_token else (packed[:1], None, scale)
     trial, right = op.DISPATCHER.trial(*arguments), op.DISPATCHER.backends[backend]
-    wrong = right._replace(forward=lambda packed, query, scale: reference.forward(packed, query, 1.1 * scale))
+    wrong = right._replace(forward=lambda packed, query, scale: torch_backend.forward(packed, query, 1.1 * scale))
     assert trial.error(right) < trial.tolerance < trial.error(wrong)
 
 

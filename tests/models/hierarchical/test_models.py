@@ -66,7 +66,7 @@ def test_the_last_scale_block_computes_one_row_but_for_keys_and_values():
     model = small(backbone=Disjoint(), backbone_options=None, depth=1).eval()
     tokens = torch.randn(1, 4, 86, 32)
     model.tokenizer.forward = lambda maps: tokens
-    with FlopCounterMode(display=False) as counter:
+    with use_backend("reference"), FlopCounterMode(display=False) as counter:
         model.attend_scales([])
     keys_and_values, one_row, attention = 86 * 2 * 32 * 32, (1 + 1 + 8) * 32 * 32, 2 * 86 * 32
     assert counter.get_total_flops() == 2 * 4 * (keys_and_values + one_row + attention)

@@ -1,0 +1,42 @@
+"""The torch backend of `add_layer_norm`."""
+
+import torch
+from torch import Tensor
+
+from chvit_kernels.layer_norm.reference import add
+from chvit_kernels.runtime import without_autocast
+
+
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+@without_autocast
+def forward(
+    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, scale: Tensor | None, eps: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    total = add(x, residual, scale).contiguous()
+    wide = _wide(total)
+    normed, mean, rstd = torch.native_layer_norm(total.to(wide), weight.shape, weight.to(wide), bias.to(wide), eps)
+    return normed.to(dtype), total, torch.cat([mean, rstd], 1)
+
+
+@without_autocast
+def backward(
+    d_normed: Tensor,
+    d_total: Tensor,
+    total: Tensor,
+    stats: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    x_dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor]:
+    wide = _wide(total)
+    mean, rstd = stats[:, :1].contiguous(), stats[:, 1:].contiguous()
+    weight = weight.to(wide)
+    d_sum, d_weight, d_bias = torch.ops.aten.native_layer_norm_backward(
+        d_normed.to(wide).contiguous(), total.to(wide), weight.shape, mean, rstd, weight, weight, [True] * 3
+    )
+    d_sum += d_total
+    d_x = d_sum.to(x_dtype, copy=True) if scale is None else (d_sum * scale[:, None]).to(x_dtype)
+    return d_x, d_sum.to(total.dtype), torch.stack([d_weight, d_bias])
