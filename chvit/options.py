@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import operator
 import os
 import re
 import tomllib
@@ -12,6 +13,9 @@ from pathlib import Path
 from typing import Any, Self, get_args, get_origin
 
 from chvit.errors import InputError, require
+
+_BOUNDS = {"least": (operator.ge, "at least"), "most": (operator.le, "at most"), "below": (operator.lt, "below")}
+_WANTED = {int: "a whole number", float: "a number", bool: "true or false", list: "a list", dict: "KEY=VALUE pairs"}
 
 
 def option(default: Any, section: str, help: str, **rules: Any) -> Any:
@@ -29,17 +33,13 @@ class Options:
 
     def __post_init__(self) -> None:
         for spec in fields(self):
-            value = convert(spec.name, getattr(self, spec.name), spec.type)
-            rules = spec.metadata
+            value, rules = convert(spec.name, getattr(self, spec.name), spec.type), spec.metadata
             if value is not None:
                 if "choices" in rules and (value := value.lower()) not in rules["choices"]:
                     raise InputError(f"{flag(spec.name)} is {value!r}; it must be one of {', '.join(rules['choices'])}")
-                if "least" in rules and not rules["least"] <= value < math.inf:
-                    raise InputError(f"{flag(spec.name)} is {value}; it must be at least {rules['least']}")
-                if value > rules["most"] if "most" in rules else False:
-                    raise InputError(f"{flag(spec.name)} is {value}; it must be at most {rules['most']}")
-                if value >= rules["below"] if "below" in rules else False:
-                    raise InputError(f"{flag(spec.name)} is {value}; it must be below {rules['below']}")
+                for rule, (holds, words) in _BOUNDS.items():
+                    if rule in rules and not (holds(value, rules[rule]) and value < math.inf):
+                        raise InputError(f"{flag(spec.name)} is {value}; it must be {words} {rules[rule]}")
                 if rules.get("path") and (rules["path"] == "always" or os.path.exists(os.path.expanduser(value))):
                     value = os.path.abspath(os.path.expanduser(value))  # a run may resume from another folder
             object.__setattr__(self, spec.name, value)
@@ -64,7 +64,10 @@ def base_type(annotation: Any) -> Any:
 
 
 def convert(name: str, value: Any, annotation: Any) -> Any:
-    """`value`, which may be text from a flag or a file, as the field's type."""
+    """`value`, which may be text from a flag or a file, as the field's type.
+
+    pydantic is imported only for a value of another type, so flags and a run's own config do without it.
+    """
     kind = base_type(annotation)
     if value is None and isinstance(annotation, types.UnionType):
         return None
@@ -72,24 +75,18 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
         if kind is list:
             items = value.split(",") if isinstance(value, str) else value
             return [str(item).strip() for item in items if str(item).strip()]
-        if kind is dict:
-            if isinstance(value, Mapping):
-                return dict(value)
+        if kind is dict and not isinstance(value, Mapping):
             items = [value] if isinstance(value, str) else value
             pairs = (pair.split("=", 1) for item in items for pair in re.split(r",(?=\s*\w+=)", item))
             return {key.strip(): _literal(text) for key, text in pairs}
-        if kind is bool and isinstance(parsed := _literal(value) if isinstance(value, str) else value, bool):
-            return parsed
-        if kind is str and isinstance(value, str | os.PathLike):
-            return os.fspath(value)
-        if kind in (int, float) and not isinstance(value, bool):
-            number = float({".nan": "nan"}.get(value, value))
-            if kind is float or number.is_integer():
-                return kind(number)
-    except (TypeError, ValueError):
-        pass
-    wanted = {int: "a whole number", float: "a number", bool: "true or false", list: "a list", dict: "KEY=VALUE pairs"}
-    raise InputError(f"{flag(name)} is {value!r}; it must be {wanted.get(kind, 'text')}")
+        if type(value) is kind or (type(value), kind) == (int, float):
+            return kind(value)
+        validate = require("pydantic", "data").TypeAdapter(kind).validate_python
+        plain = os.fspath(value) if isinstance(value, os.PathLike) else value
+        plain = float(plain) if kind is int and isinstance(plain, str) else plain  # 1e3 is a whole number
+        return validate(plain, strict=isinstance(plain, bool))  # True is no number
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"{flag(name)} is {value!r}; it must be {_WANTED.get(kind, 'text')}") from None
 
 
 def _literal(text: str) -> Any:
@@ -125,7 +122,9 @@ def read_config(path: str | Path, kind: type[Options]) -> dict[str, Any]:
         if isinstance(value, dict):
             value = {k: _literal(v) if isinstance(v, str) and v[:1].isdigit() else v for k, v in value.items()}
         elif name in specs or name == "out":
-            value = texts[key]
+            own = base_type(specs[name].type) if name in specs else str
+            is_right = type(value) is own and (own in (bool, float) or str(value) == texts[key])  # YAML's 010 is 8
+            value = value if is_right else texts[key]
             rule = "always" if name == "out" else specs[name].metadata.get("path")
             if rule and isinstance(value, str):
                 beside = path.parent / os.path.expanduser(value)
