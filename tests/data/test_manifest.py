@@ -85,12 +85,28 @@ def test_tables_as_people_save_them(folder, how):
         ("path,label\n", "lists no images"),
         ("", "is empty"),
         (b"PK\x03\x04...", "save its sheet as CSV"),
+        (bytes(range(256)), "not a text table"),
         (b"PAR1 cut short", "not a whole Parquet file"),
     ],
 )
 def test_bad_tables_name_the_cause(folder, content, message):
     with pytest.raises(InputError, match=message):
         read(folder, content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize("before", [0, 32_767, 32_768, 300_000])
+def test_one_accent_anywhere_in_a_long_table(folder, encoding, before):
+    start = "path,label\n" + "img/c.tif,a\n" * (before // 12 - 2) + "img/c.tif,"
+    label = "a" * (before - len(start)) + "µM"
+    assert read(folder, f"{start}{label}\n".encode(encoding))[-1][1] == label
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@given(labels=st.lists(st.text("aZ1éÅßñµ±°½€", min_size=1, max_size=6), min_size=1, max_size=5))
+def test_labels_that_read_as_no_language_keep_their_characters(folder, encoding, labels):
+    text = '"label","path"\n' + "".join(f"{label},img/c.tif\n" for label in labels)
+    assert [label for _, label, _ in read(folder, text.encode(encoding))] == labels
 
 
 @pytest.mark.parametrize("number", ["1203.5", "1,203.5", "1.203,5", "1\u00a0203,5", "1'203.5", "1.2035E+03"])

@@ -1,6 +1,5 @@
 """Tables as people save them, streamed row by row with every cell as text."""
 
-import codecs
 import csv
 import itertools
 from collections.abc import Callable, Iterator
@@ -12,13 +11,9 @@ from chvit.errors import InputError, require
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
 _PADDING = " \t\r\n\u00a0\u2009\u202f\u3000\u200b\ufeff\x1a\0"
-_BYTE_ORDER_MARKS = (  # UTF-32 first: its little-endian mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]  # what spreadsheets write
+_BLOCK = 1 << 15
+_NOT_TEXT = "is not a text table, or is cut short; save it as CSV in UTF-8"
 
 
 class Table(Protocol):
@@ -35,7 +30,7 @@ def open_table(path: Path, is_key: Callable[[str], bool]) -> Table:
     """Open a CSV, TSV or Parquet file. Its header is the first line with a cell that `is_key` accepts."""
     try:
         with path.open("rb") as file:
-            start = file.read(4096)
+            start = file.read(4)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
     if start.startswith(b"PAR1"):
@@ -44,31 +39,29 @@ def open_table(path: Path, is_key: Callable[[str], bool]) -> Table:
         raise InputError(f"{path} is a spreadsheet or an archive; save its sheet as CSV")
     if start.startswith(b"\x1f\x8b"):
         raise InputError(f"{path} is compressed; unpack it with gunzip")
-    return TextTable(path, _encoding(path, start), is_key)
+    return TextTable(path, is_key)
 
 
-def _encoding(path: Path, start: bytes) -> str:
-    for mark, name in _BYTE_ORDER_MARKS:
-        if start.startswith(mark):
-            return name
-    if start.count(0) > len(start) // 4:
-        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    decoder = codecs.getincrementaldecoder("utf-8")()
+def _sample(path: Path) -> bytes:
+    """A table may be too large to hold. This is the first block that leaves ASCII, up to the end of a character."""
     with path.open("rb") as file:
-        try:
-            while block := file.read(1 << 16):
-                decoder.decode(block)
-            decoder.decode(b"", final=True)
-        except UnicodeDecodeError:
-            return "cp1252"  # what Excel's plain "CSV" means in Western locales
-    return "utf-8"
+        blocks: Iterator[bytes] = iter(lambda: file.read(_BLOCK), b"")
+        words: Iterator[bytes] = iter(lambda: file.read(4), b"")
+        file.seek(_BLOCK * next((index for index, block in enumerate(blocks) if not block.isascii()), 0))
+        return file.read(_BLOCK) + b"".join(itertools.takewhile(lambda word: not word.isascii(), words))
 
 
 class TextTable:
     """A delimited text file. The delimiter, the encoding and the header's line are found from its content."""
 
-    def __init__(self, path: Path, encoding: str, is_key: Callable[[str], bool]) -> None:
-        self.path, self.encoding = path, encoding
+    def __init__(self, path: Path, is_key: Callable[[str], bool]) -> None:
+        # The whole sample must decode, but only its start is judged as prose: names and units do not read as any.
+        found = require("charset_normalizer", "data").from_bytes(
+            _sample(path), cp_isolation=_ENCODINGS, steps=1, chunk_size=16, threshold=1, preemptive_behaviour=False
+        )
+        if not found:
+            raise InputError(f"{path} {_NOT_TEXT}")
+        self.path, self.encoding = path, found.best().encoding
         self._skip, self.delimiter = self._find_header(is_key)
         self._header = next(self._records(), (0, []))[1]
         while self._header and not self._header[-1]:
@@ -84,9 +77,9 @@ class TextTable:
     def _lines(self) -> Iterator[str]:
         try:
             with self.path.open(encoding=self.encoding, newline=None) as file:
-                yield from file
+                yield from (line.removeprefix("\ufeff") for line in file)
         except UnicodeError:
-            raise InputError(f"{self.path} is not a text table, or is cut short; save it as CSV in UTF-8") from None
+            raise InputError(f"{self.path} {_NOT_TEXT}") from None
 
     def _find_header(self, is_key: Callable[[str], bool]) -> tuple[int, str]:
         """The number of lines above the header, and the delimiter; failing a key, the first line with text."""
