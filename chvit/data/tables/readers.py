@@ -48,7 +48,8 @@ def _sample(path: Path) -> bytes:
         blocks: Iterator[bytes] = iter(lambda: file.read(_BLOCK), b"")
         words: Iterator[bytes] = iter(lambda: file.read(4), b"")
         file.seek(_BLOCK * next((index for index, block in enumerate(blocks) if not block.isascii()), 0))
-        return file.read(_BLOCK) + b"".join(itertools.takewhile(lambda word: not word.isascii(), words))
+        tail = itertools.takewhile(lambda word: not word.isascii(), words)
+        return file.read(_BLOCK) + b"".join(tail)
 
 
 class TextTable:
