@@ -3,6 +3,8 @@
 A peer gets its favourite layout for free where it has one: `prepare` turns packed qkv into it, outside the timing.
 """
 
+import importlib
+import importlib.metadata
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from compiling import surely_compiled
 from harness import DEVICE, ON_GPU
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -101,10 +104,25 @@ def _flex(lengths: list[int]) -> Peer:
         raise NotImplementedError("FlexAttention has no backward pass on a CPU")
     owner, rows = torch.repeat_interleave(torch.tensor(lengths)).to(DEVICE), sum(lengths)
     blocks = torch.compile(create_block_mask)(lambda b, h, q, k: owner[q] == owner[k], None, None, rows, rows, DEVICE)
-    attend: Callable[..., Tensor] = torch.compile(flex_attention)
+    attend = surely_compiled(flex_attention)
     return Peer(
         lambda qkv: attend(*(x.transpose(0, 1)[None] for x in qkv.unbind(1)), block_mask=blocks)[0].transpose(0, 1)
     )  # type: ignore
+
+
+def _package(module: str, lengths: list[int]) -> Peer:
+    """FlashAttention-3 or -4, through the package's own autograd. Their positional arguments differ."""
+    attend, edges, longest = (
+        importlib.import_module(module).flash_attn_varlen_func,
+        _edges(lengths).to(DEVICE),
+        max(lengths),
+    )
+
+    def run(qkv: Tensor) -> Tensor:
+        out = attend(*qkv.unbind(1), cu_seqlens_q=edges, cu_seqlens_k=edges, max_seqlen_q=longest, max_seqlen_k=longest)
+        return out[0] if isinstance(out, tuple) else out
+
+    return Peer(run)
 
 
 def _flash_attn(lengths: list[int]) -> Peer:
@@ -114,6 +132,25 @@ def _flash_attn(lengths: list[int]) -> Peer:
     return Peer(lambda qkv: flash_attn_varlen_qkvpacked_func(qkv, edges, max(lengths)))
 
 
+def _flash_attn_4(lengths: list[int]) -> Peer:
+    importlib.metadata.version("flash-attn-4")  # flash-attn 2 holds an early module of the same name.
+    return _package("flash_attn.cute", lengths)
+
+
+def varlen_kernel(run: Callable[[], object]) -> str:
+    """The kernel that a call of torch's `varlen_attn` takes, which depends on the version, the GPU and the lengths."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run()
+    operators = {event.key for event in profile.key_averages()}
+    if "aten::_cudnn_attention_forward" in operators:
+        return "cuDNN"
+    if "aten::_flash_attention_forward" not in operators:
+        return "an unknown kernel"
+    replacement = torch.nn.attention.current_flash_attention_impl()
+    return f"FlashAttention-{replacement.removeprefix('FA') if replacement else 2}"
+
+
+TORCH_VARLEN = "torch varlen"
 OURS = "chvit triton" if ON_GPU else "chvit torch"
 # Flash attention takes no mask on a GPU; the memory-efficient kernel is what SDPA takes there instead.
 _MASKED = SDPBackend.EFFICIENT_ATTENTION if ON_GPU else SDPBackend.FLASH_ATTENTION
@@ -124,8 +161,12 @@ PEERS: dict[str, Callable[[list[int]], Peer]] = {
     "SDPA cuDNN, grouped": partial(_grouped, SDPBackend.CUDNN_ATTENTION),
     "SDPA, padded": partial(_padded, _MASKED),
     "SDPA cuDNN, padded": partial(_padded, SDPBackend.CUDNN_ATTENTION),
-    "torch varlen": _torch_varlen,
+    TORCH_VARLEN: _torch_varlen,
+    # The one kernel, whatever `varlen_attn` would take.
+    "torch FlashAttention-2": partial(_chvit, "varlen"),
     "FlexAttention": _flex,
-    "flash-attn": _flash_attn,
+    "FlashAttention-2": _flash_attn,
+    "FlashAttention-3": partial(_package, "flash_attn_interface"),
+    "FlashAttention-4": _flash_attn_4,
     "materialised": _materialised,
 }

@@ -1,10 +1,11 @@
 """Attention's throughput and memory against sequence length, forward and backward, beside its peers."""
 
 import warnings
+from functools import partial
 
 import harness
 import torch
-from attention_peers import OURS, PEERS, NotApplicable, Peer
+from attention_peers import OURS, PEERS, TORCH_VARLEN, NotApplicable, Peer, varlen_kernel
 from harness import DEVICE, DTYPE, ON_GPU, Report, Row
 from torch import Tensor
 from workloads import Workload
@@ -56,7 +57,11 @@ def run_case(report: Report, patch: int, channels: int, ragged: bool, toy: bool)
     for name, make in PEERS.items():
         try:
             with warnings.catch_warnings(action="ignore"):
-                figures = time_peer(make(lengths), lengths, 0.001 if toy else 0.1)
+                peer = make(lengths)
+                figures = time_peer(peer, lengths, 0.001 if toy else 0.1)
+                if name == TORCH_VARLEN:
+                    qkv = torch.zeros(sum(lengths), 3, HEADS, SIZE, device=DEVICE, dtype=DTYPE)
+                    name = f"{name}, on {varlen_kernel(partial(peer.run, qkv))}"
         except NotApplicable:
             continue
         except Exception as failure:
@@ -81,7 +86,9 @@ def set_targets(report: Report, ms: dict[str, float]) -> None:
     report.target(
         "attention on HCS lengths, x the fastest peer", against(*(n for n in ms if not n.startswith("chvit"))), 1.0
     )
-    report.target("attention, x FlashAttention-2's varlen kernel", against("flash-attn", "torch varlen"), 1.2)
+    newest = (name for name in ms if name.endswith(("on cuDNN", "FlashAttention-3", "FlashAttention-4")))
+    report.target("attention, x the fastest of ragged cuDNN, FlashAttention-3 and -4", against(*newest), 1.0)
+    report.target("attention, x FlashAttention-2", against(*(n for n in ms if n.endswith("FlashAttention-2"))), 1.4)
     report.target("attention, x padded SDPA", against("SDPA, padded", "SDPA cuDNN, padded"), 2.0)
 
 

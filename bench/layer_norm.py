@@ -6,6 +6,7 @@ from functools import partial
 import harness
 import torch
 import torch.nn.functional as F
+from compiling import surely_compiled
 from harness import DEVICE, DTYPE, ON_GPU, Report
 from torch import Tensor
 
@@ -37,7 +38,7 @@ def run_case(report: Report, rows: int, width: int, copy: float, toy: bool) -> N
 
     peers: dict[str, Norm] = {OURS: partial(add_layer_norm, backend=OURS.split()[1]), "eager": eager}
     if ON_GPU:
-        peers["compiled"] = torch.compile(eager, dynamic=False)
+        peers["compiled"] = surely_compiled(eager)
     found: list[harness.Row] = []
     for name, norm in peers.items():
         sample = *next(inputs), weight, bias

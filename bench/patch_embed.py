@@ -6,6 +6,7 @@ from dataclasses import replace
 import harness
 import torch
 import torch.nn.functional as F
+from compiling import surely_compiled
 from harness import DEVICE, DTYPE, ON_GPU, Report
 from torch import Tensor
 from workloads import WORKLOADS, Workload
@@ -53,8 +54,7 @@ def run_case(report: Report, workload: Workload, pixels: torch.dtype, limits: tu
         "eager": lambda x: official(x, kept, stats, *parameters),
     }
     if ON_GPU:
-        torch.compiler.reset()
-        peers["compiled"] = torch.compile(peers["eager"])
+        peers["compiled"] = surely_compiled(peers["eager"])
     else:
         report.skip("compiled", "compiling for a CPU would take most of the two minutes")
     rows: list[harness.Row] = []

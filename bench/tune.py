@@ -27,7 +27,7 @@ from chvit_kernels.backends import Dispatcher
 from chvit_kernels.tiles import Tiles
 
 CHOICES = {
-    "OWN": (16, 32, 64, 128, 256), "STEP": (16, 32, 64, 128), "TAIL": (0, 16),
+    "OWN": (16, 32, 64, 128, 256), "STEP": (16, 32, 64, 128), "TAIL": (0, 16), "DESCRIPTORS": (0, 1),
     "BLOCK_M": (16, 32, 64, 128), "BLOCK_N": (16, 32, 64), "BLOCK_D": (32, 64, 128, 256), "BLOCK_K": (16, 32, 64, 128),
     "ELEMENTS": (512, 1024, 2048, 4096, 8192, 16384), "PER_THREAD": (4, 8, 16, 32),
     "num_warps": (4, 8), "num_stages": (1, 2, 3, 4),
@@ -42,11 +42,11 @@ class Case(NamedTuple):
 
 
 def case_of(key: str, small: bool) -> Case:
-    """The op that the entry serves, with the arguments of `jump16` with HCS."""
+    """The op that the entry serves, with the arguments of `jump16` with HCS, or of `so2sat` for short sequences."""
     kernel, *rest = key.split("/")
     dtype = torch.float32 if "float" in rest else torch.bfloat16 if ON_GPU else torch.float16
     size = int(rest[1]) if len(rest) > 1 else 64
-    w = WORKLOADS["jump16"].sized(toy=not ON_GPU)
+    w = WORKLOADS["so2sat" if "short" in rest else "jump16"].sized(toy=not ON_GPU)
     keep = w.draw("balanced", torch.Generator().manual_seed(0))
     keep = keep[keep.sum(1).argsort(descending=True)][:: 1 if ON_GPU and not small else len(keep) // 2]
     planes = plan_planes(keep, device=DEVICE)
@@ -57,7 +57,7 @@ def case_of(key: str, small: bool) -> Case:
         return torch.zeros(shape, dtype=dtype, device=DEVICE)
 
     op = OPS[kernel.split("_")[0]]
-    lengths = Lengths(op, edges, None, rows, rows)
+    lengths = Lengths(op, edges, None, rows, tiles.SHORT if "short" in rest else max(rows, tiles.SHORT + 1))
     args: tuple[Any, ...]
     if op == "varlen_attention":
         args = zeros(rows, 3, w.heads, size, dtype=dtype), lengths, 0.125
@@ -78,6 +78,8 @@ def case_of(key: str, small: bool) -> Case:
 
 
 def neighbours(tile: Tiles) -> Iterator[Tiles]:
+    if "OWN" in tile and "DESCRIPTORS" not in tile and tiles.arch_of(DEVICE) >= 90:
+        yield tile | {"DESCRIPTORS": 1}
     for name, value in tile.items():
         options = (value // 2, 2 * value) if name == "PROGRAMS" else CHOICES[name]
         yield from (tile | {name: option} for option in options if option != value)
@@ -104,7 +106,7 @@ def fault_of(key: str, table: dict[str, Tiles]) -> str | None:
     except Exception as failure:
         return harness.reason(failure)
     own = [kernel for kernel in built if kernel.name.endswith(key.split("/")[0])]
-    if tiles.arch_of(DEVICE) == 80 and any(kernel.metadata.shared > 99 * 1024 for kernel in own):
+    if tiles.arch_of(DEVICE) in (80, 86) and any(kernel.metadata.shared > 99 * 1024 for kernel in own):
         return "it needs more shared memory than smaller GPUs have"
     if "float" not in key and any(kernel.n_spills for kernel in own):
         return "it spills registers"
@@ -163,7 +165,7 @@ def main() -> None:
     table = dict(tiles.table(arch)["tiles"])
     # The gradient of the pixels is no part of training, so the trials do not time it.
     keys = [key for key in table if options.only in key and "dimages" not in key and key.split("_")[0] in OPS]
-    keys.sort(key=lambda key: ("float" in key, key[-1].isdigit() and not key.endswith("/64")))
+    keys.sort(key=lambda key: ("float" in key, key[-1].isdigit() and not key.endswith("/64"), "short" in key))
     if not ON_GPU:
         keys = list({key.split("_")[0]: key for key in reversed(keys)}.values())
     note = "" if ON_GPU else "No GPU: a rehearsal under the interpreter. Its times mean nothing, and no table is kept."

@@ -8,9 +8,9 @@ them, on real tensors, so a compiled model chooses as an eager one does, and nev
 import importlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -21,7 +21,8 @@ from chvit_kernels import chooser
 from chvit_kernels.chooser import Trial as Trial
 from chvit_kernels.runtime import capturing, run_while_tracing
 
-NAMES = ("auto", "torch", "triton", "cuda", "flash", "cudnn", "varlen", "reference")
+NAMES = ("auto", "torch", "triton", "cuda", "flash", "cudnn", "varlen", "cudnn_varlen", "flash3", "flash4", "reference")
+_MAX_PLANS = 8
 _REMEDY = 'run the forward pass inside `with chvit_kernels.use_backend("reference"):`'
 
 
@@ -37,7 +38,7 @@ class _Scope(threading.local):
 _scope = _Scope()
 # The rest is shared by all threads, since autograd runs a backward pass on threads of its own.
 _recordings: dict[int, dict[str, set[str]]] = {}
-_capture_plans: list[None] = []
+_warm_ups: list[None] = []
 _dispatchers: dict[str, "Dispatcher"] = {}
 
 
@@ -84,11 +85,11 @@ def preferring_capturable() -> Iterator[None]:
 
     Warm up inside it, so that the warm-up runs the very kernels that the capture will.
     """
-    _capture_plans.append(None)
+    _warm_ups.append(None)
     try:
         yield
     finally:
-        _capture_plans.pop()
+        _warm_ups.pop()
 
 
 def why_not_capturable(ran: Mapping[str, Set[str]]) -> str | None:
@@ -101,12 +102,16 @@ def why_not_capturable(ran: Mapping[str, Set[str]]) -> str | None:
 
 
 class Backend(NamedTuple):
-    """One implementation of an op. `declines` takes the arguments of `forward` and gives a reason, or None."""
+    """One implementation of an op. `declines` takes the arguments of `forward` and gives a reason, or None.
+
+    `plans` is for a backend that spends about a second on each new shape: it gives the shapes that a call needs.
+    """
 
     declines: Callable[..., str | None]
     forward: Callable[..., Any]
     backward: Callable[..., Any]
     not_capturable: str | None = None
+    plans: Callable[..., set[Hashable]] | None = None
 
 
 @dataclass(frozen=True)
@@ -122,6 +127,7 @@ class Dispatcher:
     shape_class: Callable[..., str]
     trial: Callable[..., Trial]
     example: Callable[[torch.device, torch.dtype], Sequence[Any]]
+    _planned: dict[str, set[Hashable]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _dispatchers[self.name] = self
@@ -159,12 +165,14 @@ class Dispatcher:
             return "torch"
         reasons = self.reasons(*args)
         accepting = {name: self.backends[name] for name, reason in reasons.items() if reason is None}
+        accepting = {name: backend for name, backend in accepting.items() if self._may_plan(name, args)}
         if accepting and lead.numel() == 0:
             return next(iter(accepting))
         capturable = {name: backend for name, backend in accepting.items() if not backend.not_capturable}
-        for candidates in [capturable, accepting] if _capture_plans else [accepting]:
+        for candidates in [capturable, accepting] if _warm_ups else [accepting]:
             shape_class = self.shape_class(*args)
             if chosen := chooser.choose(self.name, shape_class, lead.device, candidates, lambda: self.trial(*args)):
+                self._planned[chosen] = self._plans_after(chosen, args)
                 return chosen
         listed = "; ".join(f"{name}: {reason or 'failed its check'}" for name, reason in reasons.items())
         raise BackendError(f"{self.name}: no backend can run this input ({listed})")
@@ -173,6 +181,18 @@ class Dispatcher:
         name = self.resolve(requested, *args)
         record(self.name, name)
         return self.backends[name]
+
+    def _plans_after(self, name: str, args: Sequence[Any]) -> set[Hashable]:
+        plans = self.backends[name].plans
+        return self._planned.get(name, set()) | plans(*args) if plans else set()
+
+    def _may_plan(self, name: str, args: Sequence[Any]) -> bool:
+        """Timings do not show the cost of new shapes, so "auto" allows a backend few of them. A warm-up for a graph
+        may always plan, since its shapes are static, and a capture never."""
+        needed = self._plans_after(name, args)
+        if needed <= self._planned.get(name, set()):
+            return True
+        return not capturing() and (bool(_warm_ups) or len(needed) <= _MAX_PLANS)
 
     def _pinned(self, names: tuple[str, ...]) -> str:
         """Read CHVIT_BACKEND: `triton`, or entries per op such as `varlen_attention=cudnn,triton`."""
@@ -224,10 +244,10 @@ def accepts_all(*args: Any) -> None:
     """The `declines` of a backend that runs anything."""
 
 
-def triton_backend(module: str, declines: Callable[..., str | None]) -> Backend:
+def lazy_backend(module: str, declines: Callable[..., str | None], prefix: str = "") -> Backend:
     """The `forward` and `backward` of `module`, imported on first use so that the package needs no Triton."""
     return Backend(
         declines,
-        lambda *args: importlib.import_module(module).forward(*args),
-        lambda *args: importlib.import_module(module).backward(*args),
+        lambda *args: getattr(importlib.import_module(module), f"{prefix}forward")(*args),
+        lambda *args: getattr(importlib.import_module(module), f"{prefix}backward")(*args),
     )

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from chvit_kernels.runtime import capturing, tf32_allowed
 
+PACKAGES = ("triton", "flash-attn", "flash-attn-3", "flash-attn-4")
 _RUNS = 7
 
 # A backend's seconds per forward and backward, or why it was dropped.
@@ -132,7 +133,7 @@ def cache_folder() -> Path:
 def _software() -> list[str]:
     """What a verdict depends on: the versions, and this package's own code and tile tables."""
     found = [torch.__version__, str(torch.backends.cudnn.version())]
-    for package in ("triton", "flash-attn"):
+    for package in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found.append(f"{package} {importlib.metadata.version(package)}")
     sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".json", ".so"))

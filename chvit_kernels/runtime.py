@@ -1,9 +1,9 @@
 """Facts about the process that ops ask for: Triton's state, autocast, capture and the debug switch."""
 
-import contextlib
 import functools
 import importlib.util
 import os
+import shutil
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -46,11 +46,6 @@ def tf32_allowed() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def dot_precision(dtype: torch.dtype) -> str:
-    """Triton's float32 products default to TF32; ours follow PyTorch's switch instead."""
-    return "ieee" if dtype == torch.float32 and not tf32_allowed() else "tf32"
-
-
 def autocast_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which PyTorch would multiply `x` here."""
     kind = x.device.type
@@ -69,11 +64,6 @@ def without_autocast(function: Callable[_P, _R]) -> Callable[_P, _R]:
             return function(*args, **kwargs)
 
     return exact
-
-
-def on_device(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current device, which need not be that of its arguments."""
-    return torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext()
 
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:
@@ -132,14 +122,21 @@ def triton_declines(device: torch.device, *dtypes: torch.dtype) -> str | None:
         if dtype not in KERNEL_DTYPES:
             return f"it takes float32, float16 or bfloat16, not {dtype}"
     if interpreting():
-        if torch.bfloat16 in dtypes:
-            return "Triton's interpreter computes bfloat16 wrongly; use float32 or float16 under TRITON_INTERPRET=1"
         if version < (3, 7) and _major_minor(np.__version__) >= (2, 4):
             return "Triton 3.6's interpreter fails under NumPy 2.4 and newer; run pip install 'numpy<2.4'"
+        if torch.bfloat16 in dtypes and not importlib.import_module("chvit_kernels.interpreter").computes_bfloat16():
+            return "Triton's interpreter computes bfloat16 wrongly; use float32 or float16 under TRITON_INTERPRET=1"
         return None
     if device.type != "cuda":
         return f"the tensors are on {device}; use a GPU, or set TRITON_INTERPRET=1 before Python starts"
-    return gpu_declines(device)
+    return gpu_declines(device) or _compiler_missing()
+
+
+@functools.cache
+def _compiler_missing() -> str | None:
+    if os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"):
+        return None
+    return "Triton needs a C compiler; install gcc or clang, or name one in CC"
 
 
 def gpu_declines(device: torch.device) -> str | None:

@@ -31,5 +31,17 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
+def _interpreter(request):
+    """Tests of kernels get an interpreter that computes bfloat16. All others get Triton's own, as a user does."""
+    if request.node.get_closest_marker("kernel") and os.environ.get("TRITON_INTERPRET") == "1":
+        from tests.kernels.interpreter import mended
+
+        with mended():
+            yield
+    else:
+        yield
+
+
+@pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

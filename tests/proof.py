@@ -3,8 +3,7 @@
 import torch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-# Triton's interpreter cannot multiply bfloat16.
-DTYPES = [torch.float32, torch.float16] + ([torch.bfloat16] if DEVICE.type == "cuda" else [])
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 FLOOR_ULP = 4
 
 

@@ -38,7 +38,7 @@ def examine() -> dict[str, Any]:
 
 def _versions() -> dict[str, str | None]:
     found = {"chvit": chvit.__version__, "python": platform.python_version(), "torch": torch.__version__}
-    for package in "triton", "numpy", "safetensors", "flash-attn":
+    for package in "numpy", "safetensors", *chooser.PACKAGES:
         try:
             found[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:

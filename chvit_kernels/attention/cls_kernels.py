@@ -4,17 +4,10 @@ A program owns one head of one sequence and streams its keys and values once eac
 matrix product, and memory is the bound.
 """
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from chvit_kernels import tiles
-from chvit_kernels.attention.lengths import Lengths
-from chvit_kernels.attention.ragged import edge, load_rows, store_rows, unit_stride
-from chvit_kernels.runtime import fresh, on_device
+from chvit_kernels.attention.ragged import Rows, edge, load_rows, store_rows
 
 
 @triton.jit(do_not_specialize=["B", "T"], do_not_specialize_on_alignment=["cu_ptr"])
@@ -29,25 +22,25 @@ def cls_forward(
     col = tl.arange(0, BLOCK_D)
     q = tl.load(q_ptr + program * D + col, col < D, 0.0).to(tl.float32)
     # Each of the STEP lanes keeps a softmax of its own, so the loop needs no reduction across warps.
-    top = tl.full([STEP], -3e38, tl.float32)
-    total = tl.zeros([STEP], tl.float32)
-    acc = tl.zeros([STEP, BLOCK_D], tl.float32)
+    lane_max = tl.full([STEP], -3e38, tl.float32)
+    lane_sum = tl.zeros([STEP], tl.float32)
+    weighted_values = tl.zeros([STEP, BLOCK_D], tl.float32)
     for first in range(start, end, STEP):
         k_ptr = kv_ptr + tl.cast(first, tl.int64) * stride + head * head_stride
-        k = load_rows(k_ptr, stride, end - first, STEP, D, BLOCK_D, True).to(tl.float32)
-        v = load_rows(k_ptr + part_stride, stride, end - first, STEP, D, BLOCK_D, True).to(tl.float32)
+        k = load_rows(Rows(k_ptr, stride, end - first), STEP, D, BLOCK_D).to(tl.float32)
+        v = load_rows(Rows(k_ptr + part_stride, stride, end - first), STEP, D, BLOCK_D).to(tl.float32)
         scores = tl.sum(k * q[None, :], 1) * tl.cast(scale, tl.float32)
         scores = tl.where(tl.arange(0, STEP) < end - first, scores, -float("inf"))
-        new_top = tl.maximum(top, scores)
-        weights, fade = tl.exp(scores - new_top), tl.exp(top - new_top)
-        acc = acc * fade[:, None] + weights[:, None] * v
-        total = total * fade + weights
-        top = new_top
-    peak = tl.max(top, 0)
-    share = tl.exp(top - peak)
-    whole = tl.where(end > start, tl.sum(total * share, 0), 1.0)
-    tl.store(out_ptr + program * D + col, tl.sum(acc * share[:, None], 0) / whole, col < D)
-    tl.store(lse_ptr + head * B + sequence, tl.where(end > start, peak + tl.log(whole), 0.0))
+        new_max = tl.maximum(lane_max, scores)
+        weights, rescale = tl.exp(scores - new_max), tl.exp(lane_max - new_max)
+        weighted_values = weighted_values * rescale[:, None] + weights[:, None] * v
+        lane_sum = lane_sum * rescale + weights
+        lane_max = new_max
+    row_max = tl.max(lane_max, 0)
+    lane_weight = tl.exp(lane_max - row_max)
+    row_sum = tl.where(end > start, tl.sum(lane_sum * lane_weight, 0), 1.0)
+    tl.store(out_ptr + program * D + col, tl.sum(weighted_values * lane_weight[:, None], 0) / row_sum, col < D)
+    tl.store(lse_ptr + head * B + sequence, tl.where(end > start, row_max + tl.log(row_sum), 0.0))
 
 
 @triton.jit(do_not_specialize=["B", "T"], do_not_specialize_on_alignment=["cu_ptr"])
@@ -74,37 +67,12 @@ def cls_backward(
         row = tl.cast(first, tl.int64)
         readable = tl.where(real, end - first, 0)
         k_ptr = kv_ptr + row * stride + head * head_stride
-        k = load_rows(k_ptr, stride, readable, STEP, D, BLOCK_D, True).to(tl.float32)
-        v = load_rows(k_ptr + part_stride, stride, readable, STEP, D, BLOCK_D, True).to(tl.float32)
+        k = load_rows(Rows(k_ptr, stride, readable), STEP, D, BLOCK_D).to(tl.float32)
+        v = load_rows(Rows(k_ptr + part_stride, stride, readable), STEP, D, BLOCK_D).to(tl.float32)
         weights = tl.exp(tl.where(tl.arange(0, STEP) < readable, tl.sum(k * q, 1) * factor - lse, -float("inf")))
         d_scores = (weights * (tl.sum(v * d_out, 1) - delta) * factor)[:, None]
         d_q += d_scores * k
         d_k_ptr = d_kv_ptr + (row * 2 * H + head) * D
-        store_rows(d_k_ptr, 2 * H * D, end - first, d_scores * q, D)
-        store_rows(d_k_ptr + H * D, 2 * H * D, end - first, weights[:, None] * d_out, D)
+        store_rows(Rows(d_k_ptr, 2 * H * D, end - first), d_scores * q, D)
+        store_rows(Rows(d_k_ptr + H * D, 2 * H * D, end - first), weights[:, None] * d_out, D)
     tl.store(d_q_ptr + at, tl.sum(d_q, 0), live)
-
-
-def _launch(kernel: Any, spans: int, kv: Tensor, q: Tensor, tensors: tuple[Tensor, ...], scale: float) -> None:
-    kv, (count, heads, size) = unit_stride(kv), q.shape
-    width = max(16, triton.next_power_of_2(size))
-    tile = tiles.lookup(kernel.fn.__name__, kv.device)
-    with on_device(kv):
-        kernel[(spans * heads,)](
-            kv, q.contiguous(), *tensors, count, len(kv), *kv.stride()[:3], scale,
-            H=heads, D=size, BLOCK_D=width, STEP=min(256, tile["ELEMENTS"] // width), num_warps=tile["num_warps"],
-        )  # fmt: skip
-
-
-def forward(kv: Tensor, q: Tensor, lengths: Lengths, scale: float) -> tuple[Tensor, Tensor]:
-    out, lse = fresh(q.shape, q), fresh((q.shape[1], len(q)), q, torch.float32)
-    _launch(cls_forward, len(q), kv, q, (lengths.cu, out, lse), scale)
-    return out, lse
-
-
-def backward(
-    d_out: Tensor, out: Tensor, lse: Tensor, kv: Tensor, q: Tensor, lengths: Lengths, scale: float
-) -> tuple[Tensor, Tensor]:
-    d_kv, d_q = fresh(kv.shape, kv), fresh(q.shape, q)
-    _launch(cls_backward, len(q) + 2, kv, q, (lengths.cu, out, lse, d_out.contiguous(), d_kv, d_q), scale)
-    return d_kv, d_q

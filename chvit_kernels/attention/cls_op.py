@@ -8,7 +8,7 @@ from torch import Tensor
 
 from chvit_kernels.attention import dense, grouped, reference, torch_backend
 from chvit_kernels.attention.lengths import Lengths, check_form, example_lengths
-from chvit_kernels.backends import Backend, Dispatcher, Trial, refuse_second_derivative, triton_backend
+from chvit_kernels.backends import Backend, Dispatcher, Trial, lazy_backend, refuse_second_derivative
 from chvit_kernels.checks import check_devices, check_float, check_shape
 from chvit_kernels.runtime import autocast_dtype, random_like, triton_declines
 
@@ -134,7 +134,7 @@ def _example(device: torch.device, dtype: torch.dtype) -> tuple[Any, ...]:
 DISPATCHER = Dispatcher(
     _OP,
     {
-        "triton": triton_backend("chvit_kernels.attention.cls_kernels", _triton_declines),
+        "triton": lazy_backend("chvit_kernels.attention.triton_backend", _triton_declines, "cls_"),
         "torch": torch_backend.CLS,
     },
     _shape_class,

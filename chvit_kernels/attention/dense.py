@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chvit_kernels.runtime import gpu_declines
+from chvit_kernels.runtime import capability, gpu_declines
 
 aten = torch.ops.aten
 Grads = tuple[Tensor, Tensor, Tensor]
@@ -38,7 +38,7 @@ def best(x: Tensor) -> Dense:
     """The kernel that `scaled_dot_product_attention` would take, cuDNN aside."""
     if x.device.type == "cpu":
         return CPU
-    if gpu_declines(x.device) is None and x.shape[-1] % 8 == 0 and x.dtype != torch.float64:
+    if x.is_cuda and torch.version.hip is None and x.dtype != torch.float64:
         return EFFICIENT if half_declines(x) else FLASH
     return CHUNKED
 
@@ -68,30 +68,44 @@ def _flash_backward(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor,
 
 
 def _cudnn_forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    if k.shape[2] == 1:  # cuDNN refuses a single key.
+        return _chunked_forward(q, k, v, scale)
     out, lse = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, scale=scale)[:2]
     return out, lse.reshape(q.shape[:3])
 
 
 def _cudnn_backward(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float) -> Grads:
+    if k.shape[2] == 1:
+        return _chunked_backward(d_out, q, k, v, out, lse, scale)
     state, lse = no_dropout_state(q, torch.int64), lse.contiguous()[..., None]
     return aten._scaled_dot_product_cudnn_attention_backward(
         d_out, q, k, v, out, lse, state, state, None, None, None, q.shape[2], k.shape[2], 0.0, False, scale=scale
     )
 
 
+def _for_efficient(x: Tensor) -> Tensor:
+    """The memory-efficient kernel runs from sm_50, on heads of a multiple of 8, and in bfloat16 only from sm_80."""
+    if x.dtype == torch.bfloat16 and x.is_cuda and capability(x.device) < (8, 0):
+        x = x.float()
+    # Zeros change no product. The backward kernel takes the output to be dense as [B, L, H, d].
+    return F.pad(x.transpose(1, 2), (0, -x.shape[3] % 8)).contiguous().transpose(1, 2) if x.shape[3] % 8 else x
+
+
 def _efficient_forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    out, lse = aten._scaled_dot_product_efficient_attention(q, k, v, None, True, scale=scale)[:2]
-    return out, lse[..., : q.shape[2]]
+    inputs = map(_for_efficient, (q, k, v))
+    out, lse = aten._scaled_dot_product_efficient_attention(*inputs, None, True, scale=scale)[:2]
+    return out[..., : q.shape[3]], lse[..., : q.shape[2]]
 
 
 def _efficient_backward(
     d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float
 ) -> Grads:
-    state = no_dropout_state(q, torch.int64)
+    state, (*inputs, out) = no_dropout_state(q, torch.int64), map(_for_efficient, (d_out, q, k, v, out))
     lse = F.pad(lse, (0, -q.shape[2] % 32), value=torch.inf).contiguous()  # As its forward pass pads it.
-    return aten._scaled_dot_product_efficient_attention_backward(
-        d_out, q, k, v, None, out, lse, state, state, 0.0, [True, True, True, False], scale=scale
-    )[:3]
+    d_q, d_k, d_v, _ = aten._scaled_dot_product_efficient_attention_backward(
+        *inputs, None, out, lse, state, state, 0.0, [True, True, True, False], scale=scale
+    )
+    return d_q[..., : q.shape[3]], d_k[..., : q.shape[3]], d_v[..., : q.shape[3]]
 
 
 def _chunks(q: Tensor, k: Tensor) -> list[slice]:

@@ -80,18 +80,20 @@ class Lengths:
         count, kind = max(self.count, 1), "unread"
         if self.host is not None:
             kind = "equal" if len({end - start for start, end in itertools.pairwise(self.edges)}) <= 1 else "ragged"
+            kind += ", padded" if self.edges[-1] < self.rows else ""
         return f"~{bucket(count)} {kind} sequences of ~{bucket(self.rows // count)}"
 
     def for_trial(self) -> tuple["Lengths", list[Span]]:
-        """A copy that is sure to be valid, and its shortest and longest sequence that are not empty."""
+        """A copy that is sure to be valid, and its shortest, longest and last sequence that are not empty."""
         valid = self.cu.cpu().clamp(0, self.rows).cummax(0).values
         valid[0] = 0
         spans = [Span(i, a, b) for i, (a, b) in enumerate(itertools.pairwise(valid.tolist())) if b > a]
+        last = spans[-1:]
         spans.sort(key=lambda span: span.end - span.start)
         # A bound that is larger than needed is kept: some backends prepare their kernels for it.
         longest = max([self.max_seqlen, *(span.end - span.start for span in spans[-1:])])
         copy = Lengths(self.op, valid.to(self.cu.device), None if self.host is None else valid, self.rows, longest)
-        return copy, spans[:1] + spans[1:][-1:]
+        return copy, sorted({*spans[:1], *spans[-1:], *last})
 
 
 def example_lengths(op: str, device: torch.device) -> Lengths:

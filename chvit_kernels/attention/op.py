@@ -13,9 +13,9 @@ from chvit_kernels.backends import (
     BackendError,
     Dispatcher,
     Trial,
+    lazy_backend,
     record,
     refuse_second_derivative,
-    triton_backend,
 )
 from chvit_kernels.checks import check_devices, check_float
 from chvit_kernels.runtime import autocast_dtype, random_like, triton_declines
@@ -59,7 +59,8 @@ def varlen_attention(
         return reference.varlen_attention(qkv, cu_seqlens, max_seqlen, scale, dropout)
     if dropout > 0 and backend not in ("auto", "torch"):
         raise BackendError(f"{_OP}: the {backend} backend cannot run: it has no attention dropout; use the torch one")
-    unfused = qkv.device.type not in ("cpu", "cuda", "meta") and backend in ("auto", "torch")
+    foreign = qkv.device.type not in ("cpu", "cuda", "meta") or (qkv.is_cuda and torch.version.hip is not None)
+    unfused = foreign and backend in ("auto", "torch")
     if dropout > 0 or (unfused and not torch.compiler.is_compiling()):
         record(_OP, "torch")
         return torch_backend.through_sdpa(qkv, cu_seqlens, cu_seqlens_host, max_seqlen, scale, dropout)
@@ -133,7 +134,8 @@ def _trial(qkv: Tensor, lengths: Lengths, scale: float) -> Trial:
     draw = random_like(qkv.device)
     qkv, d_out, scale = draw(qkv), draw(qkv[:, 0]), qkv.shape[3] ** -0.5
     lengths, spans = lengths.for_trial()
-    args = (qkv, lengths, scale)
+    args, padding = (qkv, lengths, scale), slice(lengths.edges[-1], None)
+    qkv[padding] = d_out[padding] = torch.nan  # No backend may let these reach a result.
 
     def run(backend: Backend) -> tuple[Tensor, Tensor, Tensor]:
         out, lse = backend.forward(*args)
@@ -141,6 +143,7 @@ def _trial(qkv: Tensor, lengths: Lengths, scale: float) -> Trial:
 
     def pairs(results: tuple[Tensor, Tensor, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         out, lse, d_qkv = results
+        yield from ((x[padding], torch.zeros_like(x[padding], dtype=torch.float32)) for x in (out, d_qkv))
         for _, start, end in spans:
             rows = grouped.Rows(slice(start, end), 1, end - start)
             q, k, v = (rows.take(x).double() for x in qkv.unbind(1))
@@ -158,9 +161,12 @@ def _example(device: torch.device, dtype: torch.dtype) -> tuple[Any, ...]:
 DISPATCHER = Dispatcher(
     _OP,
     {
-        "triton": triton_backend("chvit_kernels.attention.launch", _triton_declines),
+        "triton": lazy_backend("chvit_kernels.attention.triton_backend", _triton_declines),
+        "flash4": peers.FLASH4,
+        "flash3": peers.FLASH3,
         "flash": peers.FLASH,
         "varlen": peers.VARLEN,
+        "cudnn_varlen": peers.CUDNN_VARLEN,
         "torch": torch_backend.TORCH,
         "cudnn": torch_backend.CUDNN,
     },

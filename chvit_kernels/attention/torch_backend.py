@@ -1,6 +1,8 @@
 """The backends that run one of PyTorch's dense kernels on each group of equally long sequences."""
 
-from collections.abc import Callable
+import itertools
+from collections import Counter
+from collections.abc import Callable, Hashable
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +31,12 @@ def _cudnn_declines(qkv: Tensor, lengths: Lengths, scale: float) -> str | None:
     return dense.half_declines(qkv) or (None if torch.backends.cudnn.is_available() else "cuDNN is not available")
 
 
+def _cudnn_plans(qkv: Tensor, lengths: Lengths, scale: float) -> set[Hashable]:
+    """One for each length and number of sequences that have it."""
+    counts = Counter(end - start for start, end in itertools.pairwise(lengths.edges))
+    return {(qkv.shape[1:], qkv.dtype, length, count) for length, count in counts.items() if length > 1}
+
+
 def _cls_forward(kv: Tensor, q: Tensor, lengths: Lengths, scale: float) -> tuple[Tensor, Tensor]:
     return grouped.forward(q, kv, lengths.edges, scale, True, dense.best(kv))
 
@@ -54,5 +62,5 @@ def through_sdpa(qkv: Tensor, cu: Tensor, host: Tensor | None, max_seqlen: int, 
 
 
 TORCH = _varlen(accepts_all, lambda qkv: dense.best(qkv))
-CUDNN = _varlen(_cudnn_declines, lambda _: dense.CUDNN)
+CUDNN = _varlen(_cudnn_declines, lambda _: dense.CUDNN)._replace(plans=_cudnn_plans)
 CLS = Backend(accepts_all, _cls_forward, _cls_backward, READS_LENGTHS)

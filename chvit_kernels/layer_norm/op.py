@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chvit_kernels.backends import Backend, Dispatcher, Trial, accepts_all, refuse_second_derivative, triton_backend
+from chvit_kernels.backends import Backend, Dispatcher, Trial, accepts_all, lazy_backend, refuse_second_derivative
 from chvit_kernels.checks import check_devices, check_float, check_shape
 from chvit_kernels.layer_norm import reference, torch_backend
 from chvit_kernels.runtime import autocast_dtype, bucket, random_like, triton_declines
@@ -159,7 +159,7 @@ def _example(device: torch.device, dtype: torch.dtype) -> tuple[Any, ...]:
 DISPATCHER = Dispatcher(
     _OP,
     {
-        "triton": triton_backend("chvit_kernels.layer_norm.kernels", _triton_declines),
+        "triton": lazy_backend("chvit_kernels.layer_norm.triton_backend", _triton_declines),
         "torch": Backend(accepts_all, torch_backend.forward, torch_backend.backward),
     },
     _shape_class,

@@ -5,6 +5,8 @@ numbered y * WIDE_P + x, with the patch width rounded up to a power of two, so t
 contiguous load for any patch size. A plane that points outside the inputs is never read, and gives NaN tokens.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -18,57 +20,97 @@ _COLUMNS = tl.constexpr(layout.COLUMNS)
 _SIZES = ["planes", "sequences", "images", "depth", "channels", "N", "cols"]
 
 
-@triton.jit
-def _entry(table_ptr: tl.tensor, k: tl.tensor, sizes: tl.tuple) -> tl.tuple:
-    """Rows `k` of the table: whether each can be read, its image, plane and channel, and the token row before it."""
-    planes, sequences, images, depth, channels, N = sizes
-    at = table_ptr + k * _COLUMNS
-    image = tl.load(at + _IMAGE, k < planes, -1)
-    plane = tl.load(at + _PLANE, k < planes, 0)
-    channel = tl.load(at + _CHANNEL, k < planes, 0)
-    sequence = tl.minimum(tl.maximum(tl.load(at + _SEQUENCE, k < planes, 0), 0), sequences - 1)
-    valid = (image >= 0) & (image < images) & (plane >= 0) & (plane < depth) & (channel >= 0) & (channel < channels)
-    return valid, image.to(tl.int64), plane.to(tl.int64), channel, (k * N + sequence).to(tl.int64)
+class Strides(NamedTuple):
+    image: int
+    plane: int
+    y: int
+    x: int
+
+
+class Sizes(NamedTuple):
+    planes: int  # Rows of the table
+    sequences: int
+    images: int
+    depth: int  # Planes in an image
+    channels: int
+    patches: int  # In a plane
+
+
+class Entry(NamedTuple):
+    """Rows of the table. One that is not `valid` is padding, or points outside the inputs."""
+
+    valid: tl.tensor
+    image: tl.tensor
+    plane: tl.tensor
+    channel: tl.tensor
+    row_before: tl.tensor  # The token row before the plane's own, which is CLS if the plane opens a sequence.
+
+
+class Pixels(NamedTuple):
+    """Places within a patch."""
+
+    y: tl.tensor
+    x: tl.tensor
+    inside: tl.tensor
 
 
 @triton.jit
-def _corner(
-    image: tl.tensor, plane: tl.tensor, n: tl.tensor, cols: tl.tensor, strides: tl.tuple, P: tl.constexpr
-) -> tl.tensor:
+def _entry(table_ptr: tl.tensor, k: tl.tensor, sizes: Sizes) -> Entry:
+    at, listed = table_ptr + k * _COLUMNS, k < sizes.planes
+    image = tl.load(at + _IMAGE, listed, -1)
+    plane = tl.load(at + _PLANE, listed, 0)
+    channel = tl.load(at + _CHANNEL, listed, 0)
+    sequence = tl.minimum(tl.maximum(tl.load(at + _SEQUENCE, listed, 0), 0), sizes.sequences - 1)
+    valid = (image >= 0) & (image < sizes.images) & (plane >= 0) & (plane < sizes.depth)
+    valid = valid & (channel >= 0) & (channel < sizes.channels)
+    return Entry(valid, image.to(tl.int64), plane.to(tl.int64), channel, (k * sizes.patches + sequence).to(tl.int64))
+
+
+@triton.jit
+def _corner(entry: Entry, n: tl.tensor, cols: tl.tensor, strides: Strides, P: tl.constexpr) -> tl.tensor:
+    """The offset of the first pixel of patch `n`, in a plane that is `cols` patches wide."""
     y, x = (n // cols).to(tl.int64) * P, (n % cols).to(tl.int64) * P
-    return image * strides[0] + plane * strides[1] + y * strides[2] + x * strides[3]
+    return entry.image * strides.image + entry.plane * strides.plane + y * strides.y + x * strides.x
 
 
 @triton.jit
-def _pixels(first: tl.tensor, BLOCK_K: tl.constexpr, P: tl.constexpr, WIDE_P: tl.constexpr) -> tl.tuple:
+def _pixels(first: tl.tensor, BLOCK_K: tl.constexpr, P: tl.constexpr, WIDE_P: tl.constexpr) -> Pixels:
     index = first + tl.arange(0, BLOCK_K)
     y, x = index // WIDE_P, index % WIDE_P
-    return y, x, (y < P) & (x < P)
+    return Pixels(y, x, (y < P) & (x < P))
+
+
+@triton.jit
+def _pixel_pointers(corner_ptr: tl.tensor, pixels: Pixels, strides: Strides) -> tl.tensor:
+    return corner_ptr[:, None] + (pixels.y.to(tl.int64) * strides.y + pixels.x.to(tl.int64) * strides.x)[None, :]
+
+
+@triton.jit
+def _statistic(ptr: tl.tensor, entry: Entry, sizes: Sizes, PER_PLANE: tl.constexpr) -> tl.tensor:
+    """Each patch's mean or std, as a column."""
+    at = ptr + (entry.image * sizes.depth + entry.plane if PER_PLANE else entry.channel)
+    return tl.load(at, entry.valid, 1.0).to(tl.float32)[:, None]
 
 
 @triton.jit
 def _load_patches(
-    corner_ptr: tl.tensor, valid: tl.tensor, statistic: tl.tensor, mean_ptr: tl.tensor, std_ptr: tl.tensor,
-    y: tl.tensor, x: tl.tensor, inside: tl.tensor, strides: tl.tuple, dtype: tl.constexpr,
+    at: tl.tensor, entry: Entry, pixels: Pixels, mean_ptr: tl.tensor, std_ptr: tl.tensor, sizes: Sizes,
+    PER_PLANE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[patches, pixels], normalised, and zero where there is no pixel."""
-    live = valid[:, None] & inside[None, :]
-    patches = tl.load(
-        corner_ptr[:, None] + (y.to(tl.int64) * strides[2] + x.to(tl.int64) * strides[3])[None, :], live, 0
-    )
+    """float32 [patches, pixels], normalised, and zero where there is no pixel."""
+    live = entry.valid[:, None] & pixels.inside[None, :]
+    patches = tl.load(at, live, 0).to(tl.float32)
     if mean_ptr is not None:
-        mean = tl.load(mean_ptr + statistic, valid, 0.0).to(tl.float32)
-        gain = 1.0 / tl.load(std_ptr + statistic, valid, 1.0).to(tl.float32)
-        patches = tl.where(live, (patches.to(tl.float32) - mean[:, None]) * gain[:, None], 0.0)
-    return patches.to(tl.float32).to(dtype)
+        gain = 1.0 / _statistic(std_ptr, entry, sizes, PER_PLANE)
+        patches = tl.where(live, (patches - _statistic(mean_ptr, entry, sizes, PER_PLANE)) * gain, 0.0)
+    return patches
 
 
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["table_ptr"])
 def patch_forward(
     images_ptr: tl.tensor, table_ptr: tl.tensor, mean_ptr: tl.tensor, std_ptr: tl.tensor, weight_ptr: tl.tensor,
     bias_ptr: tl.tensor, channel_ptr: tl.tensor, pos_ptr: tl.tensor, cls_ptr: tl.tensor, out_ptr: tl.tensor,
-    planes: int, sequences: int, images: int, depth: int, channels: int, N: int, cols: int,
-    image_stride: tl.tensor, plane_stride: tl.tensor, y_stride: tl.tensor, x_stride: tl.tensor,
+    planes: int, sequences: int, images: int, depth: int, channels: int, N: int, cols: int, strides: Strides,
     D: tl.constexpr, P: tl.constexpr, WIDE_P: tl.constexpr, PER_PLANE: tl.constexpr, PRECISION: tl.constexpr,
     TWO_TABLES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -78,64 +120,62 @@ def patch_forward(
     m = tl.program_id(0) // across * BLOCK_M + tl.arange(0, BLOCK_M)
     d = tl.program_id(0) % across * BLOCK_D + tl.arange(0, BLOCK_D)
     k, n = m // N, m % N
-    strides = (image_stride, plane_stride, y_stride, x_stride)
-    valid, image, plane, channel, before = _entry(table_ptr, k, (planes, sequences, images, depth, channels, N))
-    corner_ptr = images_ptr + _corner(image, plane, n, cols, strides, P)
+    sizes = Sizes(planes, sequences, images, depth, channels, N)
+    entry = _entry(table_ptr, k, sizes)
+    corner_ptr = images_ptr + _corner(entry, n, cols, strides, P)
     acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     for first in range(0, P * WIDE_P, BLOCK_K):
-        y, x, inside = _pixels(first, BLOCK_K, P, WIDE_P)
-        weight_at = weight_ptr + d[None, :] * (P * P) + (y * P + x)[:, None]
-        weight = tl.load(weight_at, inside[:, None] & (d < D)[None, :], 0.0)
-        statistic = image * depth + plane if PER_PLANE else channel
-        patches = _load_patches(corner_ptr, valid, statistic, mean_ptr, std_ptr, y, x, inside, strides, weight.dtype)
+        pixels = _pixels(first, BLOCK_K, P, WIDE_P)
+        weight_at = weight_ptr + d[None, :] * (P * P) + (pixels.y * P + pixels.x)[:, None]
+        weight = tl.load(weight_at, pixels.inside[:, None] & (d < D)[None, :], 0.0)
+        at = _pixel_pointers(corner_ptr, pixels, strides)
+        patches = _load_patches(at, entry, pixels, mean_ptr, std_ptr, sizes, PER_PLANE).to(weight.dtype)
         acc = tl.dot(patches, weight, acc, input_precision=PRECISION)
 
-    live = valid[:, None] & (d < D)[None, :]
+    live = entry.valid[:, None] & (d < D)[None, :]
     position = n
     if TWO_TABLES:
-        position += tl.where(tl.load(table_ptr + k * _COLUMNS + _ALONE, valid, 0) != 0, N, 0)
+        position += tl.where(tl.load(table_ptr + k * _COLUMNS + _ALONE, entry.valid, 0) != 0, N, 0)
     acc += tl.load(bias_ptr + d, d < D, 0.0).to(tl.float32)[None, :]
-    acc += tl.load(channel_ptr + channel[:, None] * D + d[None, :], live, 0.0).to(tl.float32)
+    acc += tl.load(channel_ptr + entry.channel[:, None] * D + d[None, :], live, 0.0).to(tl.float32)
     acc += tl.load(pos_ptr + position.to(tl.int64)[:, None] * D + d[None, :], live, 0.0).to(tl.float32)
-    acc = tl.where(valid[:, None], acc, tl.where(image < 0, 0.0, float("nan"))[:, None])
-    tl.store(out_ptr + (before + 1 + n)[:, None] * D + d[None, :], acc, (k < planes)[:, None] & (d < D)[None, :])
+    acc = tl.where(entry.valid[:, None], acc, tl.where(entry.image < 0, 0.0, float("nan"))[:, None])
+    tokens_at = out_ptr + (entry.row_before + 1 + n)[:, None] * D + d[None, :]
+    tl.store(tokens_at, acc, (k < planes)[:, None] & (d < D)[None, :])
     opens = tl.load(table_ptr + k * _COLUMNS + _OPENS, (k < planes) & (n == 0), 0) != 0
     cls = tl.broadcast_to(tl.load(cls_ptr + d, d < D, 0.0)[None, :], [BLOCK_M, BLOCK_D])
-    tl.store(out_ptr + before[:, None] * D + d[None, :], cls, opens[:, None] & (d < D)[None, :])
+    tl.store(out_ptr + entry.row_before[:, None] * D + d[None, :], cls, opens[:, None] & (d < D)[None, :])
 
 
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["table_ptr"])
 def patch_dweight(
     images_ptr: tl.tensor, table_ptr: tl.tensor, mean_ptr: tl.tensor, std_ptr: tl.tensor, weight_ptr: tl.tensor,
     d_tokens_ptr: tl.tensor, partial_ptr: tl.tensor,
-    planes: int, sequences: int, images: int, depth: int, channels: int, N: int, cols: int,
-    image_stride: tl.tensor, plane_stride: tl.tensor, y_stride: tl.tensor, x_stride: tl.tensor,
+    planes: int, sequences: int, images: int, depth: int, channels: int, N: int, cols: int, strides: Strides,
     D: tl.constexpr, P: tl.constexpr, WIDE_P: tl.constexpr, PER_PLANE: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program owns BLOCK_D by BLOCK_K of the filter's gradient, over one share of the patches. It writes a partial
     # sum of its own, so the result does not depend on the order in which programs run.
     d = tl.program_id(0) * BLOCK_D + tl.arange(0, BLOCK_D)
-    y, x, inside = _pixels(tl.program_id(1) * BLOCK_K, BLOCK_K, P, WIDE_P)
+    pixels = _pixels(tl.program_id(1) * BLOCK_K, BLOCK_K, P, WIDE_P)
     share = tl.program_id(2)
-    strides = (image_stride, plane_stride, y_stride, x_stride)
+    sizes = Sizes(planes, sequences, images, depth, channels, N)
     dtype: tl.constexpr = weight_ptr.dtype.element_ty
     acc = tl.zeros([BLOCK_D, BLOCK_K], tl.float32)
     for first in range(share * BLOCK_M, planes * N, tl.num_programs(2) * BLOCK_M):
         m = first + tl.arange(0, BLOCK_M)
         n = m % N
-        valid, image, plane, channel, before = _entry(
-            table_ptr, m // N, (planes, sequences, images, depth, channels, N)
-        )
-        corner_ptr = images_ptr + _corner(image, plane, n, cols, strides, P)
-        statistic = image * depth + plane if PER_PLANE else channel
-        patches = _load_patches(corner_ptr, valid, statistic, mean_ptr, std_ptr, y, x, inside, strides, dtype)
+        entry = _entry(table_ptr, m // N, sizes)
+        corner_ptr = images_ptr + _corner(entry, n, cols, strides, P)
+        at = _pixel_pointers(corner_ptr, pixels, strides)
+        patches = _load_patches(at, entry, pixels, mean_ptr, std_ptr, sizes, PER_PLANE).to(dtype)
         # Read as its transpose: behind a cast and tl.trans, the pipeliner would copy it four bytes at a time.
-        d_tokens_at = d_tokens_ptr + (before + 1 + n)[None, :] * D + d[:, None]
-        d_tokens = tl.load(d_tokens_at, valid[None, :] & (d < D)[:, None], 0.0)
+        d_tokens_at = d_tokens_ptr + (entry.row_before + 1 + n)[None, :] * D + d[:, None]
+        d_tokens = tl.load(d_tokens_at, entry.valid[None, :] & (d < D)[:, None], 0.0)
         acc = tl.dot(d_tokens.to(dtype), patches, acc, input_precision=PRECISION)
-    at = partial_ptr + (share.to(tl.int64) * D + d[:, None]) * (P * P) + (y * P + x)[None, :]
-    tl.store(at, acc, (d < D)[:, None] & inside[None, :])
+    partial_at = partial_ptr + (share.to(tl.int64) * D + d[:, None]) * (P * P) + (pixels.y * P + pixels.x)[None, :]
+    tl.store(partial_at, acc, (d < D)[:, None] & pixels.inside[None, :])
 
 
 @triton.jit(do_not_specialize=_SIZES[:-1], do_not_specialize_on_alignment=["table_ptr"])
@@ -146,6 +186,7 @@ def patch_dembed(
 ) -> None:  # fmt: skip
     # A program owns BLOCK_N positions by BLOCK_D features, over one share of the planes. It sums the gradient over
     # planes, for each position table and for CLS, and over its positions, for each plane.
+    sizes = Sizes(planes, sequences, images, depth, channels, N)
     strip, share = tl.program_id(0), tl.program_id(2)
     n = strip * BLOCK_N + tl.arange(0, BLOCK_N)
     d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
@@ -155,17 +196,17 @@ def patch_dembed(
     d_cls = tl.zeros([BLOCK_D], tl.float32)
     for index in range(share, planes, tl.num_programs(2)):
         k = tl.cast(index, tl.int32)
-        valid, _image, _plane, _channel, before = _entry(table_ptr, k, (planes, sequences, images, depth, channels, N))
+        entry = _entry(table_ptr, k, sizes)
         # Conditions go in as bounds: Triton 3.9's interpreter cannot spread a scalar one over a mask.
-        live = inside & (n < tl.where(valid, N, 0))[:, None]
-        d_tokens = tl.load(d_tokens_ptr + (before + 1 + n)[:, None] * D + d[None, :], live, 0.0)
+        live = inside & (n < tl.where(entry.valid, N, 0))[:, None]
+        d_tokens = tl.load(d_tokens_ptr + (entry.row_before + 1 + n)[:, None] * D + d[None, :], live, 0.0)
         d_tokens = d_tokens.to(tl.float32)
         alone = tl.load(table_ptr + k * _COLUMNS + _ALONE) != 0
         d_shared += tl.where(alone, 0.0, d_tokens)
         d_alone += tl.where(alone, d_tokens, 0.0)
         tl.store(per_plane_ptr + (strip.to(tl.int64) * planes + k) * D + d, tl.sum(d_tokens, 0), d < D)
         opens = (tl.load(table_ptr + k * _COLUMNS + _OPENS) != 0) & (strip == 0)
-        d_cls += tl.load(d_tokens_ptr + before * D + d, d < tl.where(opens, D, 0), 0.0).to(tl.float32)
+        d_cls += tl.load(d_tokens_ptr + entry.row_before * D + d, d < tl.where(opens, D, 0), 0.0).to(tl.float32)
     at = d_pos_ptr + (share.to(tl.int64) * 2 * N + n)[:, None] * D + d[None, :]
     tl.store(at, d_shared, inside)
     tl.store(at + N.to(tl.int64) * D, d_alone, inside)  # type: ignore[attr-defined]
@@ -175,27 +216,25 @@ def patch_dembed(
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["table_ptr"])
 def patch_dimages(
     d_images_ptr: tl.tensor, table_ptr: tl.tensor, std_ptr: tl.tensor, weight_ptr: tl.tensor, d_tokens_ptr: tl.tensor,
-    planes: int, sequences: int, images: int, depth: int, channels: int, N: int, cols: int,
-    image_stride: tl.tensor, plane_stride: tl.tensor, y_stride: tl.tensor, x_stride: tl.tensor,
+    planes: int, sequences: int, images: int, depth: int, channels: int, N: int, cols: int, strides: Strides,
     D: tl.constexpr, P: tl.constexpr, WIDE_P: tl.constexpr, PER_PLANE: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program owns BLOCK_K pixels of BLOCK_M patches, and writes their gradient into an image of zeros.
     m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    sizes = Sizes(planes, sequences, images, depth, channels, N)
     n = m % N
-    y, x, inside = _pixels(tl.program_id(1) * BLOCK_K, BLOCK_K, P, WIDE_P)
-    valid, image, plane, channel, before = _entry(table_ptr, m // N, (planes, sequences, images, depth, channels, N))
+    pixels = _pixels(tl.program_id(1) * BLOCK_K, BLOCK_K, P, WIDE_P)
+    entry = _entry(table_ptr, m // N, sizes)
     acc = tl.zeros([BLOCK_M, BLOCK_K], tl.float32)
     for first in range(0, D, BLOCK_D):
         d = first + tl.arange(0, BLOCK_D)
-        weight_at = weight_ptr + d[:, None] * (P * P) + (y * P + x)[None, :]
-        weight = tl.load(weight_at, (d < D)[:, None] & inside[None, :], 0.0)
-        d_tokens_at = d_tokens_ptr + (before + 1 + n)[:, None] * D + d[None, :]
-        d_tokens = tl.load(d_tokens_at, valid[:, None] & (d < D)[None, :], 0.0)
+        weight_at = weight_ptr + d[:, None] * (P * P) + (pixels.y * P + pixels.x)[None, :]
+        weight = tl.load(weight_at, (d < D)[:, None] & pixels.inside[None, :], 0.0)
+        d_tokens_at = d_tokens_ptr + (entry.row_before + 1 + n)[:, None] * D + d[None, :]
+        d_tokens = tl.load(d_tokens_at, entry.valid[:, None] & (d < D)[None, :], 0.0)
         acc = tl.dot(d_tokens.to(weight.dtype), weight, acc, input_precision=PRECISION)
     if std_ptr is not None:
-        acc /= tl.load(std_ptr + (image * depth + plane if PER_PLANE else channel), valid, 1.0).to(tl.float32)[:, None]
-    corner_ptr = d_images_ptr + _corner(image, plane, n, cols, (image_stride, plane_stride, y_stride, x_stride), P)
-    tl.store(
-        corner_ptr[:, None] + (y.to(tl.int64) * y_stride + x * x_stride)[None, :], acc, valid[:, None] & inside[None, :]
-    )
+        acc /= _statistic(std_ptr, entry, sizes, PER_PLANE)
+    corner_ptr = d_images_ptr + _corner(entry, n, cols, strides, P)
+    tl.store(_pixel_pointers(corner_ptr, pixels, strides), acc, entry.valid[:, None] & pixels.inside[None, :])

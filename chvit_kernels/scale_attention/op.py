@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chvit_kernels.backends import Backend, Dispatcher, Trial, accepts_all, refuse_second_derivative, triton_backend
+from chvit_kernels.backends import Backend, Dispatcher, Trial, accepts_all, lazy_backend, refuse_second_derivative
 from chvit_kernels.checks import check_devices, check_float, check_shape
 from chvit_kernels.runtime import autocast_dtype, bucket, random_like, triton_declines
 from chvit_kernels.scale_attention import cuda, reference, torch_backend
@@ -147,7 +147,7 @@ DISPATCHER = Dispatcher(
     _OP,
     {
         "cuda": Backend(cuda.declines, cuda.forward, cuda.backward),
-        "triton": triton_backend("chvit_kernels.scale_attention.kernels", _triton_declines),
+        "triton": lazy_backend("chvit_kernels.scale_attention.triton_backend", _triton_declines),
         "torch": Backend(accepts_all, torch_backend.forward, torch_backend.backward),
     },
     _shape_class,

@@ -1,10 +1,12 @@
-"""Tile sizes per architecture, read from the JSON tables beside this file. `make gpu STAGES=tune` writes them.
+"""Tile sizes per architecture, read from the JSON tables beside this file. `bench/tune.py` writes them.
 
-A GPU without a table of its own takes that of sm_80, whose tiles fit the 99 KiB of shared memory of the smallest.
+A table with a `base` lists only what differs from that one. A GPU without a table takes the nearest older one of its
+generation, or else that of sm_86, whose tiles fit the 99 KiB of shared memory of the smallest GPUs.
 """
 
 import functools
 import json
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +17,7 @@ import torch
 from chvit_kernels.runtime import capability
 
 FOLDER = Path(__file__).parent
+SHORT = 512  # Up to this length, the half-empty last tile of a sequence is much of its work.
 Tiles = dict[str, int]
 
 _overrides: dict[str, Tiles] = {}
@@ -23,8 +26,10 @@ _overrides: dict[str, Tiles] = {}
 @functools.cache
 def table(arch: int) -> dict[str, Any]:
     """{"tuned_on": device name or None, "tiles": {key: tiles}}."""
-    path = FOLDER / f"sm_{arch}.json"
-    return json.loads(path.read_text()) if path.exists() else table(80)
+    paths = (FOLDER / f"sm_{each}.json" for each in (*range(arch, arch // 10 * 10 - 1, -1), 86))
+    stored = json.loads(next(path for path in paths if path.exists()).read_text())
+    inherited = table(stored["base"])["tiles"] if "base" in stored else {}
+    return {"tuned_on": stored["tuned_on"], "tiles": inherited | stored["tiles"]}
 
 
 def arch_of(device: torch.device) -> int:
@@ -38,8 +43,10 @@ def key(kernel: str, dtype: torch.dtype, size: int | None = None) -> str:
     return f"{kernel}/{'float' if dtype == torch.float32 else 'half'}" + (f"/{size}" if size else "")
 
 
-def lookup(name: str, device: torch.device) -> Tiles:
-    return _overrides.get(name) or table(arch_of(device))["tiles"][name]
+def lookup(name: str, device: torch.device, short: bool = False) -> Tiles:
+    """With `short`, the entry for sequences of at most SHORT tokens, if the table has one."""
+    known = ChainMap(_overrides, table(arch_of(device))["tiles"])
+    return known.get(f"{name}/short", known[name]) if short else known[name]
 
 
 @contextmanager

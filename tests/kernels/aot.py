@@ -17,8 +17,10 @@ from pathlib import Path
 from unittest import mock
 
 ARCHS = [80, 90]
-# The sm_80 table also serves sm_86, sm_89 and sm_120, which have the least.
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+# These have tables that build on those two.
+OTHER_ARCHS = [86, 89, 100, 120]
+# The sm_80 table is the base of sm_86, sm_89 and sm_120, so it must fit their shared memory.
+SHARED_MEMORY = dict.fromkeys([80, 86, 89, 120], 99 * 1024) | dict.fromkeys([90, 100], 227 * 1024)
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,14 @@ class Kernel:
     hash: str
     shared: int
     ptx: str
-    ptxas: str
+    cubin: bytes
     ttgir: str
 
     def fits(self):
         return self.shared <= SHARED_MEMORY[self.arch]
 
     def uses_tensor_cores(self):
-        return "mma.sync" in self.ptx or "wgmma.mma_async" in self.ptx
+        return any(name in self.ptx for name in ("mma.sync", "wgmma.mma_async", "tcgen05.mma"))
 
     def has_wide_loads(self):
         """Global loads of 16 bytes, or asynchronous ones of 16 bytes."""
@@ -51,17 +53,25 @@ class Kernel:
             if min(int(rows), int(cols)) > 16 or small
         )
 
-    def report(self):
-        """What `ptxas -v` says."""
-        target = re.search(r"\.target\s+(\w+)", self.ptx).group(1)
-        with tempfile.TemporaryDirectory() as folder:
-            source = Path(folder) / "kernel.ptx"
-            source.write_text(self.ptx)
-            command = [self.ptxas, "-v", f"--gpu-name={target}", source, "-o", Path(folder) / "kernel.cubin"]
-            return subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    def resources(self):
+        """What the assembler gave a thread: {"REG": registers, "STACK": bytes, ...}."""
+        import triton
+
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            Path(file.name).write_bytes(self.cubin)
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+            report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        return {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", report)}
+
+    def blocks_per_sm(self):
+        """As many as the registers and the shared memory of one multiprocessor hold."""
+        registers = -(-self.resources()["REG"] // 8) * 8
+        threads = int(re.search(r"\.reqntid (\d+)", self.ptx).group(1))
+        return min(65536 // (registers * threads), (SHARED_MEMORY[self.arch] + 1024) // (self.shared + 1024))
 
     def spilled_bytes(self):
-        return int(re.search(r"(\d+) bytes spill stores", self.report()).group(1))
+        """The size of a thread's stack, which is where registers spill to."""
+        return self.resources()["STACK"]
 
 
 class _Driver:
@@ -84,7 +94,6 @@ class _Driver:
 
 def _compile(launch, arch, args):
     import triton
-    from triton.backends.nvidia.compiler import get_ptxas
     from triton.runtime.jit import JITFunction
 
     from chvit_kernels import tiles
@@ -94,9 +103,8 @@ def _compile(launch, arch, args):
 
     def compile_only(self, *arguments, grid, warmup, **keywords):
         built = run(self, *arguments, grid=grid, warmup=True, **keywords)
-        ptxas = get_ptxas(arch).path
-        ptx, ttgir = built.asm["ptx"], built.asm["ttgir"]
-        kernels.append(Kernel(built.name, arch, built.hash, built.metadata.shared, ptx, ptxas, ttgir))
+        stages = (built.asm[stage] for stage in ("ptx", "cubin", "ttgir"))
+        kernels.append(Kernel(built.name, arch, built.hash, built.metadata.shared, *stages))
 
     with mock.patch.object(JITFunction, "run", compile_only), tiles.override(tiles.table(arch)["tiles"]):
         launch(*args)
@@ -105,7 +113,8 @@ def _compile(launch, arch, args):
 
 @functools.cache
 def _worker():
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="0", CHVIT_DEBUG="0"):
+    # Line tables change no instruction, and take time.
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="0", CHVIT_DEBUG="0", TRITON_DISABLE_LINE_INFO="1"):
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         pool.submit(os.getpid).result()  # The process starts now, with this environment.
     return pool

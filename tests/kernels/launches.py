@@ -2,6 +2,7 @@
 
 import torch
 
+from chvit_kernels import tiles
 from chvit_kernels.attention.lengths import Lengths
 
 
@@ -9,33 +10,46 @@ def _empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def _lengths(rows, sequences):
-    return Lengths("", _empty(sequences + 1, dtype=torch.int32), None, rows, rows)
+def with_descriptors(wanted=True):
+    """sm_90's tiles for attention, with tensor descriptors."""
+    table = tiles.table(90)["tiles"]
+    return tiles.override({key: table[key] | {"DESCRIPTORS": 1} for key in table if wanted and "attention" in key})
 
 
-def attention(dtype, size, batches=((56_512, 64),), tf32=False):
-    from chvit_kernels.attention import launch
+def _lengths(rows, sequences, max_seqlen=1569):
+    return Lengths("", _empty(sequences + 1, dtype=torch.int32), None, rows, max_seqlen)
+
+
+def attention(dtype, size, batches=((56_512, 64),), tf32=False, max_seqlen=1569, descriptors=False):
+    from chvit_kernels.attention import triton_backend as launch
 
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
     for rows, sequences in batches:
-        args = (_empty(rows, 3, 6, size, dtype=dtype), _lengths(rows, sequences), 0.125)
-        out, lse = launch.forward(*args)
-        launch.backward(out, out, lse, *args)
+        args = (_empty(rows, 3, 6, size, dtype=dtype), _lengths(rows, sequences, max_seqlen), 0.125)
+        with with_descriptors(descriptors):
+            out, lse = launch.forward(*args)
+            launch.backward(out, out, lse, *args)
     torch.backends.cuda.matmul.fp32_precision = "ieee"
 
 
+def clear_padding():
+    from chvit_kernels.attention import triton_backend
+
+    triton_backend.clear_padding(_empty(4097, 6, 64, dtype=torch.bfloat16), _empty(8, dtype=torch.int32))
+
+
 def cls_attention(dtype, size, batches=((56_512, 64),)):
-    from chvit_kernels.attention import cls_kernels
+    from chvit_kernels.attention import triton_backend
 
     for rows, sequences in batches:
         kv, q = _empty(rows, 2, 6, size, dtype=dtype), _empty(sequences, 6, size, dtype=dtype)
         args = (kv, q, _lengths(rows, sequences), 0.125)
-        out, lse = cls_kernels.forward(*args)
-        cls_kernels.backward(out, out, lse, *args)
+        out, lse = triton_backend.cls_forward(*args)
+        triton_backend.cls_backward(out, out, lse, *args)
 
 
 def patch_embed(dtype, size, pixels, batches=((288, 64),)):
-    from chvit_kernels.patch_embed import launch
+    from chvit_kernels.patch_embed import triton_backend as launch
 
     raw = not pixels.is_floating_point
     for planes, count in batches:
@@ -48,7 +62,7 @@ def patch_embed(dtype, size, pixels, batches=((288, 64),)):
 
 
 def layer_norm(dtype, width, batches=((56_512, 64),)):
-    from chvit_kernels.layer_norm import kernels
+    from chvit_kernels.layer_norm import triton_backend as kernels
 
     for rows, _ in batches:
         weight, scale = _empty(width), _empty(rows) if width == 384 else None

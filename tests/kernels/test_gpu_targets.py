@@ -10,8 +10,9 @@ import os
 import pytest
 import torch
 
+from chvit_kernels import tiles
 from tests.kernels import launches
-from tests.kernels.aot import ARCHS, compiled
+from tests.kernels.aot import ARCHS, OTHER_ARCHS, compiled
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
@@ -20,6 +21,7 @@ EVERYTHING = os.environ.get("CHVIT_COMPILE_ALL") == "1"
 archs = pytest.mark.parametrize("arch", ARCHS)
 # Totals and counts that Triton would specialise on: 1, multiples of 16, and neither.
 BATCHES = ((56_512, 64), (1, 1), (4_097, 7))
+HEADLINE = [(launches.attention, BF16, 64), (launches.patch_embed, BF16, 16, torch.uint16)]
 
 
 def cases(covering, *axes):
@@ -57,6 +59,42 @@ def test_attention(arch, dtype, size):
             assert kernel.spilled_bytes() == 0, kernel.name
             assert kernel.narrowest_tile_load() == 16, kernel.name
             assert "atom." not in kernel.ptx
+
+
+@archs
+def test_attention_on_short_sequences(arch):
+    for kernel in compiled(launches.attention, arch, BF16, 64, BATCHES[:1], False, 289):
+        assert kernel.fits() and kernel.uses_tensor_cores() and kernel.spilled_bytes() == 0, kernel.name
+
+
+def test_several_blocks_of_each_attention_kernel_share_an_h100s_multiprocessor():
+    forward, dq, dkv = (kernel.blocks_per_sm() for kernel in compiled(launches.attention, 90, BF16, 64))
+    assert forward >= 2 and dq >= 3 and dkv >= 2
+
+
+def test_attention_with_tensor_descriptors():
+    kernels = compiled(launches.attention, 90, BF16, 64, BATCHES, False, 1569, True)
+    assert len({kernel.hash for kernel in kernels}) == 3
+    for kernel in kernels[:3]:
+        assert kernel.fits() and "cp.async.bulk.tensor" in kernel.ptx and kernel.spilled_bytes() == 0, kernel.name
+
+
+@pytest.mark.parametrize("arch", OTHER_ARCHS)
+def test_the_tables_of_other_gpus_at_the_headline_shapes(arch):
+    for launch, *args in HEADLINE:
+        for kernel in compiled(launch, arch, *args):
+            assert kernel.fits(), kernel.name
+            assert kernel.uses_tensor_cores() == ("tt.dot" in kernel.ttgir or "tc_gen5" in kernel.ttgir), kernel.name
+            assert kernel.spilled_bytes() == 0, kernel.name
+
+
+def test_a_gpu_without_a_table_takes_the_nearest():
+    assert [tiles.table(arch) for arch in (87, 103, 121, 130)] == [tiles.table(arch) for arch in (86, 100, 120, 86)]
+    assert all(tiles.table(arch)["tiles"].keys() == tiles.table(80)["tiles"].keys() for arch in ARCHS + OTHER_ARCHS)
+
+
+def test_clearing_padding():
+    assert all(kernel.fits() for kernel in compiled(launches.clear_padding, 90))
 
 
 def test_float32_takes_tensor_cores_only_when_pytorch_allows_tf32():

@@ -1,15 +1,10 @@
 """Errors, autocast, dropout and the backends that wrap other people's kernels."""
 
-import sys
-import types
-
 import pytest
 import torch
 
 from chvit_kernels import BackendError, use_backend, varlen_attention
-from chvit_kernels.attention import dense, grouped, peers, torch_backend
-from chvit_kernels.attention.lengths import Lengths
-from chvit_kernels.attention.op import DISPATCHER
+from chvit_kernels.attention import dense, grouped
 from tests.kernels.attention import formula as oracle
 from tests.proof import DEVICE, passes
 
@@ -123,46 +118,3 @@ def test_the_paths_of_other_devices(path, monkeypatch):
     }[path]
     expected = passes(lambda x: oracle.varlen_attention(x, edges, 0.4), [qkv], [qkv[:, 0]])
     torch.testing.assert_close(passes(op, [qkv], [qkv[:, 0]]), expected)
-
-
-@pytest.mark.parametrize("kernel", ["FLASH", "CUDNN", "EFFICIENT", "varlen"])
-def test_calls_of_pytorchs_gpu_kernels_fit_their_schemas(kernel):
-    """On meta tensors: the arguments and the shapes, which is as much as can be seen without a GPU."""
-    qkv = torch.empty(2, 37, 3, 4, 64, dtype=torch.bfloat16, device="meta")
-    if kernel == "varlen":
-        qkv, edges = qkv.flatten(0, 1), torch.empty(3, dtype=torch.int32, device="meta")
-        out, lse = peers._aten_forward(*qkv.unbind(1), edges, 37, 0.1)
-        assert out.shape == (74, 4, 64)
-        assert peers._aten_backward(out, qkv, out, lse, edges, 37, 0.1).shape == qkv.shape
-        return
-    q, k, v = qkv.permute(2, 0, 3, 1, 4)
-    out, lse = getattr(dense, kernel).forward(q, k, v, 0.1)
-    assert (out.shape, lse.shape) == (q.shape, (2, 4, 37))
-    assert [grad.shape for grad in getattr(dense, kernel).backward(out, q, k, v, out, lse, 0.1)] == [q.shape] * 3
-
-
-def test_the_flash_backend_clears_the_padding_that_flash_attn_leaves(monkeypatch):
-    """Against a stand-in with flash-attn 2.7's signatures, which fills padding with NaN."""
-
-    def forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout_p, softmax_scale, causal):
-        out, lse = torch_backend.TORCH.forward(
-            torch.stack([q, k, v], 1), Lengths("", cu_q, None, len(q), max_q), softmax_scale
-        )
-        out[cu_q[-1] :] = torch.nan
-        return out, lse, None, None
-
-    def backward(
-        dout, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, max_q, max_k, dropout_p, softmax_scale, causal,
-        window_size_left, window_size_right, softcap, alibi_slopes, deterministic,
-    ):  # fmt: skip
-        grads = torch_backend.TORCH.backward(
-            dout, out, lse, torch.stack([q, k, v], 1), Lengths("", cu_q, None, len(q), max_q), softmax_scale
-        )
-        for target, grad in zip((dq, dk, dv), grads.unbind(1), strict=True):
-            target[: cu_q[-1]] = grad[: cu_q[-1]]
-
-    module = types.SimpleNamespace(_flash_attn_varlen_forward=forward, _flash_attn_varlen_backward=backward)
-    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", module)
-    monkeypatch.setitem(DISPATCHER.backends, "flash", peers.FLASH._replace(declines=lambda *_: None))
-    got = passes(lambda x: varlen_attention(x, cu(0, 3, 8), 5, backend="flash"), [QKV], [QKV[:, 0]])
-    torch.testing.assert_close(got, passes(lambda x: oracle.varlen_attention(x, cu(0, 3, 8)), [QKV], [QKV[:, 0]]))

@@ -16,12 +16,12 @@ pytestmark = pytest.mark.kernel
 
 @triton.jit
 def _find(cu_ptr, slot_ptr, out_ptr, B, T, BLOCK: tl.constexpr):
-    start, length, first, rows = locate(cu_ptr, tl.load(slot_ptr + tl.program_id(0)), B, T, BLOCK)
+    tile = locate(cu_ptr, tl.load(slot_ptr + tl.program_id(0)), B, T, BLOCK)
     at = out_ptr + 4 * tl.program_id(0)
-    tl.store(at, start)
-    tl.store(at + 1, length)
-    tl.store(at + 2, first)
-    tl.store(at + 3, rows)
+    tl.store(at, tile.sequence_start)
+    tl.store(at + 1, tile.sequence_length)
+    tl.store(at + 2, tile.first_row)
+    tl.store(at + 3, tile.rows)
 
 
 def tiles_of(lengths, padding, chosen):

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from chvit_kernels import tiles, varlen_attention
 from chvit_kernels.attention.lengths import Lengths
+from chvit_kernels.attention.op import DISPATCHER
+from tests.kernels import launches
 from tests.kernels.attention import formula as oracle
 from tests.proof import DEVICE, DTYPES, assert_error_rule, assert_matches, in_nan, passes
 
@@ -30,15 +32,15 @@ def make(lengths, dtype, heads=1, size=16, padding=0):
     return in_nan(qkv), in_nan(cotangent)
 
 
-def attention(lengths, backend, scale=None):
-    return partial(
-        varlen_attention, cu_seqlens=edges(lengths), max_seqlen=max(lengths, default=0), scale=scale, backend=backend
-    )
+def attention(lengths, backend, scale=None, short=False):
+    """Unless `short`, the Triton backend is given a bound that makes it take its tiles for long sequences."""
+    bound = max([*lengths, 0 if short or backend != "triton" else tiles.SHORT + 1])
+    return partial(varlen_attention, cu_seqlens=edges(lengths), max_seqlen=bound, scale=scale, backend=backend)
 
 
-def check(qkv, cotangent, lengths, backend, scale=None):
+def check(qkv, cotangent, lengths, backend, scale=None, short=False):
     formula = partial(oracle.varlen_attention, cu_seqlens=edges(lengths), scale=scale)
-    return assert_matches(attention(lengths, backend, scale), formula, [qkv], [cotangent])
+    return assert_matches(attention(lengths, backend, scale, short), formula, [qkv], [cotangent])
 
 
 def test_the_oracle_passes_gradcheck():
@@ -54,6 +56,24 @@ def test_shipped_tiles_at_every_head_size(arch, size, dtype):
     lengths = [33, 5] if dtype == torch.float32 and DEVICE.type == "cpu" else [129, 84]
     with tiles.override(tiles.table(arch)["tiles"]):
         check(*make(lengths, dtype, size=size), lengths, "triton")
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_shipped_tiles_for_short_sequences(arch):
+    lengths = [17, 65, 113]
+    with tiles.override(tiles.table(arch)["tiles"]):
+        check(*make(lengths, torch.bfloat16, size=64), lengths, "triton", short=True)
+
+
+@pytest.mark.parametrize("offset", [16, 1], ids=["aligned", "unaligned, so read by pointers"])
+def test_tensor_descriptors(offset):
+    lengths = [5, 150, 64]
+    qkv, cotangent = (in_nan(x, offset) for x in make(lengths, torch.bfloat16, heads=2, size=32, padding=3))
+    with tiles.override(tiles.table(90)["tiles"]):
+        expected = passes(attention(lengths, "triton"), [qkv], [cotangent])
+        with launches.with_descriptors():
+            got = check(qkv, cotangent, lengths, "triton")
+    assert DEVICE.type == "cuda" or all(map(torch.equal, got, expected))
 
 
 @backends
@@ -188,7 +208,7 @@ def test_the_same_bits_twice(dtype):
 @pytest.mark.parametrize("bad", [[0, 9, 500], [0, 30, 10, 40], [-7, 9, 40], [5, 9, 40], [0, 2**31 - 1, 40]], ids=str)
 def test_unchecked_lengths_stay_in_bounds(bad):
     """On a GPU the values are not checked, since that would wait. The NaN around the input shows any stray read."""
-    from chvit_kernels.attention import launch
+    from chvit_kernels.attention import triton_backend as launch
 
     qkv, cotangent = make([40], torch.float16)
     args = (
@@ -206,10 +226,13 @@ def test_unchecked_lengths_stay_in_bounds(bad):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["triton", "torch", "cudnn", "varlen", "auto"])
+@pytest.mark.parametrize("backend", [*DISPATCHER.backends, "auto"])
 @pytest.mark.parametrize("lengths", [[1569, 197, 785], [6273, 785], [289, 17, 257], [433, 145, 145]], ids=str)
 def test_the_workloads_sizes(backend, lengths):
-    check(*make(lengths, torch.bfloat16, heads=6, size=64, padding=5), lengths, backend)
+    optional = backend.startswith("flash") or backend == "cudnn_varlen"
+    if optional and (reason := DISPATCHER.reasons(*DISPATCHER.example(DEVICE, torch.bfloat16))[backend]):
+        pytest.skip(reason)
+    check(*make(lengths, torch.bfloat16, heads=6, size=64, padding=5), lengths, backend, short=True)
 
 
 @pytest.mark.gpu

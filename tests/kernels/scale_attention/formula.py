@@ -5,9 +5,8 @@ import torch
 from chvit_kernels.scale_attention import first_token_attention, scale_attention
 from tests.proof import DEVICE, DTYPES, assert_matches, in_nan
 
-ALL_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-# The emulator, unlike Triton's interpreter, computes bfloat16.
-KERNELS = [("cuda", dtype) for dtype in ALL_DTYPES] + [("triton", dtype) for dtype in DTYPES]
+ALL_DTYPES = DTYPES
+KERNELS = [(backend, dtype) for backend in ("cuda", "triton") for dtype in DTYPES]
 
 
 def short(value):

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.compiles
 
 
 def launch(tokens, head_size, dtype, first_token=False):
-    from chvit_kernels.scale_attention import kernels
+    from chvit_kernels.scale_attention import triton_backend as kernels
 
     packed = torch.empty(49, tokens, 2 if first_token else 3, 12, head_size, dtype=dtype, device="meta")
     query = packed.new_empty(49, 1, 12, head_size) if first_token else None

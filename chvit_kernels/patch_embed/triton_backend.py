@@ -7,10 +7,11 @@ import triton
 from torch import Tensor
 
 from chvit_kernels import tiles
-from chvit_kernels.patch_embed.kernels import patch_dembed, patch_dimages, patch_dweight, patch_forward
+from chvit_kernels.launching import dot_precision, on_device
+from chvit_kernels.patch_embed.kernels import Strides, patch_dembed, patch_dimages, patch_dweight, patch_forward
 from chvit_kernels.patch_embed.layout import CHANNEL, Inputs
 from chvit_kernels.patch_embed.torch_backend import channel_sums
-from chvit_kernels.runtime import dot_precision, fresh, on_device
+from chvit_kernels.runtime import fresh
 
 
 def _dense(args: tuple[Any, ...]) -> Inputs:
@@ -58,7 +59,8 @@ def forward(*args: Any) -> Tensor:
     with on_device(out):
         patch_forward[(blocks * triton.cdiv(constants["D"], constants["BLOCK_D"]),)](
             given.images, given.table, given.mean, given.std, *given[1:6], out,
-            *_sizes(given), given.grid[1], *given.images.stride(), TWO_TABLES=len(given.pos_embed) == 2, **constants,
+            *_sizes(given), given.grid[1], Strides(*given.images.stride()),
+            TWO_TABLES=len(given.pos_embed) == 2, **constants,
         )  # fmt: skip
     return out
 
@@ -78,7 +80,7 @@ def _d_weight(d_tokens: Tensor, given: Inputs) -> Tensor:
     partial = fresh((shares, *given.weight.shape), d_tokens, torch.float32)
     patch_dweight[(*blocks, shares)](
         given.images, given.table, given.mean, given.std, given.weight, d_tokens, partial,
-        *_sizes(given), given.grid[1], *given.images.stride(), **constants,
+        *_sizes(given), given.grid[1], Strides(*given.images.stride()), **constants,
     )  # fmt: skip
     return partial.sum(0)
 
@@ -100,6 +102,6 @@ def _d_images(d_tokens: Tensor, given: Inputs) -> Tensor:
     d_images = given.images.new_zeros(given.images.shape)
     patch_dimages[triton.cdiv(given.rows - given.sequences, constants["BLOCK_M"]), _pixel_blocks(constants)](
         d_images, given.table, given.std, given.weight, d_tokens,
-        *_sizes(given), given.grid[1], *d_images.stride(), **constants,
+        *_sizes(given), given.grid[1], Strides(*d_images.stride()), **constants,
     )  # fmt: skip
     return d_images
