@@ -110,7 +110,8 @@ def time_layout(report: harness.Report, layout: str, folder: Path, toy: bool) ->
 
     def through_the_device() -> None:
         batch = next(received)
-        Augmentation()(batch.images(table, size), batch.seeds, batch.keep)
+        planes = batch.stacked(table, size)
+        Augmentation().draw(batch.seeds, len(table), batch.device).of_planes(planes.pixels, planes.slots, size)
 
     loaders: dict[str, tuple[Callable[[], Any], int]] = {
         "tifffile Dataset": (lambda: next(plain_batches), plain_size),

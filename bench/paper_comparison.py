@@ -20,8 +20,7 @@ from chvit.errors import require
 from chvit.files import atomic_write
 from chvit.models.baselines.multivit import MultiViT
 from chvit.models.baselines.vit import VisionTransformer
-from chvit.models.channelvit.ablations import AblatedChannelViT
-from chvit.models.channelvit.model import ChannelVisionTransformer
+from chvit.models.channelvit import ChannelVisionTransformer
 
 NAME = "paper_comparison"
 ALL, HALF = str(scene.CHANNELS), str(scene.CHANNELS // 2)
@@ -44,7 +43,7 @@ VARIANTS = {
     "ViT, HCS, mixed": Variant(VisionTransformer, HCS, mixed=True),
     "ChannelViT": Variant(ChannelVisionTransformer, {}),
     "ChannelViT, HCS": Variant(ChannelVisionTransformer, HCS),
-    "ChannelViT, HCS, untied": Variant(AblatedChannelViT, HCS | {"untied": True}),
+    "ChannelViT, HCS, untied": Variant(ChannelVisionTransformer, HCS | {"untied": True}),
     "ChannelViT, HCS, mixed": Variant(ChannelVisionTransformer, HCS, mixed=True),
     "MultiViT": Variant(MultiViT, {}),
 }

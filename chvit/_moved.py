@@ -14,9 +14,10 @@ _MOVED = {
     "data.paths": "data.tables.paths",
     "data.writers": "data.tables.writers",
     "doctor": "cli.doctor",
-    "fast": "training.graphed",
-    "models.ablations": "models.channelvit.ablations",
-    "models.dense": "models.layers.dense",
+    "fast": "training.graphed training.step",
+    "models.ablations": "models.channelvit.model",
+    "models.dense": "models.layers.intake",
+    "models.factories": "models.catalog",
     "models.encoder": "models.layers.encoder",
     "models.fan": "models.baselines.fan",
     "models.hierarchical_backbone": "models.hierarchical.stages",
@@ -40,7 +41,14 @@ _MOVED = {
     "training.dino": "training.objectives.dino",
     "training.multicrop": "training.objectives.multicrop",
     "training.objective": "training.objectives.base",
-    "training.run_folder": "runs.folder",
+    "training.report": "runs.report",
+    "training.schedules": "runs.schedules",
+    "training.run_folder": "runs.folder training.resuming",
+}
+# Classes that pickles name, and that were renamed or merged into another.
+_RENAMED = {
+    "models.ablations": {"AblatedChannelViT": "ChannelVisionTransformer", "AblatedPatchEmbed": "PatchEmbedPerChannel"},
+    "models.hierarchical_backbone": {"Backbone": "Stages"},
 }
 
 
@@ -54,9 +62,11 @@ class _OldPaths:
     def create_module(self, spec: ModuleSpec) -> None: ...
 
     def exec_module(self, module: ModuleType) -> None:
-        for successor in _MOVED[module.__name__.removeprefix("chvit.")].split():
+        old = module.__name__.removeprefix("chvit.")
+        for successor in _MOVED[old].split():
             names = vars(importlib.import_module(f"chvit.{successor}"))
             vars(module).update({name: value for name, value in names.items() if not name.startswith("_")})
+        vars(module).update({was: getattr(module, now) for was, now in _RENAMED.get(old, {}).items()})
 
 
 def install() -> None:

@@ -14,13 +14,18 @@ def check_mode(mode: object, name: str = "hcs") -> None:
         raise InputError(f"{name} is {mode!r}; it needs 'batch', 'sample', 'balanced' or None")
 
 
+def is_traced() -> bool:
+    """Whether tensors may be stand-ins that NumPy cannot read: under compilation, export or `torch.func`."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
 def sample_channels(available: Tensor, mode: str | None, generator: torch.Generator | None = None) -> Tensor:
     """Draw the channels that each image keeps: bool [B, C] -> bool [B, C].
 
-    In every mode an image with c channels keeps m of them, m uniform on 1..c, and any m alike. `"batch"` shares one
-    draw among images with the same channels, `"sample"` draws for each image, and `"balanced"` stratifies the counts
-    so that their total is the same at every step. None keeps all. The draw is made on the host, from `generator` or
-    else from PyTorch's global CPU generator.
+    In every mode an image with c channels keeps m of them, m uniform on 1..c, as a uniform subset. `"batch"` shares
+    one draw among images with the same channels, `"sample"` draws for each image, and `"balanced"` stratifies the
+    counts so that their total is the same at every step. None keeps all. The draw is made on the host, from `generator`
+    or else from PyTorch's global CPU generator.
     """
     check_mode(mode, "mode")
     if not isinstance(available, Tensor) or available.dtype != torch.bool or available.dim() != 2:
@@ -30,7 +35,7 @@ def sample_channels(available: Tensor, mode: str | None, generator: torch.Genera
         raise InputError(f"available is {got}; it needs a bool tensor [B, C]")
     if mode is None:
         return available.clone()
-    if generator is None and torch.compiler.is_compiling():
+    if generator is None and is_traced():
         return _sample_op(available, mode)
     return _sample(available, mode, generator)
 

@@ -5,12 +5,11 @@ from torch import Tensor, nn
 
 from chvit.analysis.maps import Channels, Target, backbone_of, class_count, class_ids, relevance
 from chvit.errors import InputError
-from chvit.models.channelvit.model import ChannelVisionTransformer
-from chvit.models.layers import inputs
+from chvit.models.layers import calls
 
 
 def has_channel_tokens(model: nn.Module) -> bool:
-    return isinstance(backbone_of(model), ChannelVisionTransformer)
+    return backbone_of(model).reads == "tokens"
 
 
 def peak_sums(maps: Tensor, labels: Tensor, keep: Tensor, classes: int) -> Tensor:
@@ -36,7 +35,7 @@ def relevance_by_label(
     backbone_of(model)
     ids = class_ids(model, labels, len(x))
     maps = relevance(model, x, ids, mask, channels=channels, plain_gradient=plain_gradient)
-    total, count = peak_sums(maps, ids, inputs.available_planes(mask, *x.shape[:2]), class_count(model))
+    total, count = peak_sums(maps, ids, calls.available_planes(mask, *x.shape[:2]), class_count(model))
     return (total / count).float()
 
 
@@ -62,8 +61,8 @@ def input_correlation(x: Tensor, mask: Tensor | None = None) -> Tensor:
 
     NaN for a constant plane, and for two that never meet.
     """
-    inputs.check_images(x, 4, 1)
-    return correlation_of(pair_sums(x, inputs.available_planes(mask, *x.shape[:2])))
+    calls.check_images(x, 4, 1)
+    return correlation_of(pair_sums(x, calls.available_planes(mask, *x.shape[:2])))
 
 
 def embedding_correlation(model: nn.Module) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chvit.training.schedules import cosine
+from chvit.runs.schedules import cosine
 
 _MOMENTUM = 0.9
 _VOTE_TEMPERATURE = 0.07

@@ -20,9 +20,8 @@ import torch
 from torch import Tensor, nn
 
 from chvit.errors import InputError
-from chvit.models.channelvit.model import ChannelVisionTransformer
-from chvit.models.layers import inputs
-from chvit.runs.probed import has_cls_blocks
+from chvit.models.layers import calls
+from chvit.models.transformer import ClsTransformer
 from chvit.runs.trained import TrainedModel
 
 _TOKENS_PER_PASS = 8192
@@ -34,7 +33,7 @@ Channels = Sequence[int | str] | None
 
 def backbone_of(model: nn.Module) -> Any:
     backbone = model.backbone if isinstance(model, TrainedModel) else model
-    if not has_cls_blocks(backbone):
+    if not isinstance(backbone, ClsTransformer):
         raise InputError(f"the model is a {type(backbone).__name__}; only a ChannelViT or a ViT can be explained")
     return backbone
 
@@ -73,7 +72,7 @@ def relevance(
     `plain_gradient` differentiates the last norm's spread too. The rest is as for `cls_attention`.
     """
     backbone = backbone_of(model)
-    inputs.check_images(x, 4, backbone.patch_embed.patch_size)
+    calls.check_images(x, 4, backbone.patch_embed.patch_size)
     targets = None if target is None else class_ids(model, target, len(x))
     class_count(model)
     holds_spread = not plain_gradient and isinstance(backbone.norm, nn.LayerNorm)
@@ -163,9 +162,9 @@ def _as_maps(
     """
     backbone = backbone_of(model)
     patch = backbone.patch_embed.patch_size
-    inputs.check_images(x, 4, patch)
-    keep, grid = inputs.available_planes(mask, *x.shape[:2]), (x.shape[2] // patch, x.shape[3] // patch)
-    planes = keep if isinstance(backbone, ChannelVisionTransformer) else keep.new_ones(len(x), 1)
+    calls.check_images(x, 4, patch)
+    keep, grid = calls.available_planes(mask, *x.shape[:2]), (x.shape[2] // patch, x.shape[3] // patch)
+    planes = keep if backbone.reads == "tokens" else keep.new_ones(len(x), 1)
     result = _wide(backbone.pos_embed.new_zeros(*planes.shape, maps, *grid))
     counts = planes.sum(1)
     with _evaluating(model):

@@ -19,12 +19,13 @@ from chvit.data.tables.manifest import Manifest
 from chvit.errors import InputError, require
 from chvit.files import atomic_write
 from chvit.inference.runner import ModelLike, Runner
-from chvit.models.channels import with_channels
+from chvit.models.transformer import ClsTransformer
 from chvit.options import read_config
+from chvit.runs import report
+from chvit.runs.channels import with_channels
 from chvit.runs.folder import RunFolder
-from chvit.runs.probed import ProbedModel, has_cls_blocks
-from chvit.training import report
-from chvit.training.schedules import default_batch_size
+from chvit.runs.probed import ProbedModel
+from chvit.runs.schedules import default_batch_size
 
 _BLOCKS = 4
 
@@ -128,7 +129,7 @@ def _open_folder(model: ModelLike, out: Path, overwrite: bool) -> RunFolder:
 
 
 def _blocks(backbone: Any, asked: int | None) -> int:
-    most = len(backbone.blocks) if has_cls_blocks(backbone) else 1
+    most = len(backbone.blocks) if isinstance(backbone, ClsTransformer) else 1
     if asked is not None and asked > most:
         raise InputError(f"--blocks is {asked}, and this model has features after {most}; lower it or leave it out")
     return asked or min(_BLOCKS, most)

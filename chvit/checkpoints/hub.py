@@ -5,21 +5,18 @@ gives what the source gives with that plane in all three colours.
 """
 
 import json
-import math
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from chvit.checkpoints import official
+from chvit.checkpoints import official, own
 from chvit.errors import InputError, require
-from chvit.models import saving
-from chvit.models.channelvit.ablations import AblatedChannelViT
-from chvit.models.layers import inputs
+from chvit.models.channelvit.model import ConvertedChannelViT
+from chvit.models.transformer import check_sizes
 
 # A bare `owner/name` could as well be a mistyped path, which must not be sent anywhere; these cannot be mistaken.
 _HUB_NAME = re.compile(r"hf:(.+)|((?:google/vit|facebook/dino)[\w.-]*)")
@@ -48,37 +45,13 @@ _BLOCK = {
 }
 
 
-class ConvertedChannelViT(AblatedChannelViT):
-    """A ChannelViT that resamples its position table as its source does: to the size of the grid, without the 0.1 of
-    the official ChannelViT, and so not at all at the native size. It then matches its source at every image size."""
-
-    def _positions(self, table: Tensor, x: Tensor) -> Tensor:
-        return _resample(table, *self._grid(x))
-
-    @property
-    def channels_are_alike(self) -> bool:
-        """True as it comes from its source, before any training: any channel can then stand for any other."""
-        return not self.patch_embed.embeddings().any()
-
-
-def _resample(table: Tensor, rows: int, cols: int) -> Tensor:
-    """[g * g, D] -> [rows * cols, D], as two matrix products, whose gradient is deterministic on a GPU too."""
-    side = math.isqrt(len(table))
-    if rows == cols == side:
-        return table
-    wide = torch.float32 if table.device.type == "mps" else torch.float64  # which autocast and TF32 leave alone
-    identity = torch.eye(side, dtype=wide, device=table.device)[None, None]
-    down, across = (F.interpolate(identity, (size, side), mode="bicubic")[0, 0] for size in (rows, cols))
-    return (across @ (down @ table.to(wide).reshape(side, -1)).unflatten(1, (side, -1))).flatten(0, 1).to(table.dtype)
-
-
 def hub_name(source: str) -> str | None:
     """The repository on the Hugging Face Hub that `source` names, if it names one."""
     match = _HUB_NAME.fullmatch(source)
     return None if match is None else match[1] or match[2]
 
 
-def from_hub(name: str, overrides: dict[str, Any]) -> saving.Saveable:
+def from_hub(name: str, overrides: dict[str, Any]) -> ConvertedChannelViT:
     """Download the model, or find it in the Hub's cache."""
     hub = require("huggingface_hub", "hub")
 
@@ -94,21 +67,21 @@ def from_hub(name: str, overrides: dict[str, Any]) -> saving.Saveable:
     return _convert(name, fetch, overrides)
 
 
-def from_folder(folder: Path, overrides: dict[str, Any]) -> saving.Saveable:
+def from_folder(folder: Path, overrides: dict[str, Any]) -> ConvertedChannelViT:
     """A folder with config.json and model.safetensors, as `save_pretrained` writes."""
     return _convert(str(folder), folder.joinpath, overrides)
 
 
-def _convert(name: str, fetch: Callable[[str], Path], overrides: dict[str, Any]) -> saving.Saveable:
+def _convert(name: str, fetch: Callable[[str], Path], overrides: dict[str, Any]) -> ConvertedChannelViT:
     settings = _settings(name, fetch("config.json"))
     path, kind = fetch("model.safetensors"), settings["model_type"]
-    source = {key.removeprefix(f"{kind}."): value.float() for key, value in saving.read(path)[0].items()}
+    source = {key.removeprefix(f"{kind}."): value.float() for key, value in own.read(path)[0].items()}
     try:
         state = _renamed(source, kind)
     except KeyError as error:
         raise InputError(f"{path} has no {error.args[0]}; it needs the weights of a whole {kind} model") from None
     channels = overrides.get("in_chans", len(overrides.get("channel_names") or ()) or settings.get("num_channels", 3))
-    inputs.check_sizes(1, 1, in_chans=channels)
+    check_sizes(1, 1, in_chans=channels)
     state["patch_embed.channel_embed"] = torch.zeros(1, state["cls_token"].shape[-1], channels, 1, 1)
     config = official.infer_config(state, name) | {
         "num_heads": settings.get("num_attention_heads", 12),
@@ -123,7 +96,7 @@ def _convert(name: str, fetch: Callable[[str], Path], overrides: dict[str, Any])
     if model.config["num_classes"] != config["num_classes"]:  # A head of another size starts afresh.
         state = {key: value for key, value in state.items() if not key.startswith("head.")}
         state |= model.head.state_dict(prefix="head.")
-    return saving.fill(model, state, path)
+    return own.fill(model, state, path)
 
 
 def _settings(name: str, path: Path) -> dict[str, Any]:
@@ -141,17 +114,17 @@ def _settings(name: str, path: Path) -> dict[str, Any]:
 
 
 def _renamed(source: dict[str, Tensor], kind: str) -> dict[str, Tensor]:
-    state = {own: source[theirs] for own, theirs in _OUTER.items()}
+    state = {ours: source[theirs] for ours, theirs in _OUTER.items()}
     state["patch_embed.proj.weight"] = source["embeddings.patch_embeddings.projection.weight"].sum(1)[:, None, None]
     for index in range(len({key.split(".")[2] for key in source if key.startswith("encoder.layer.")})):
-        own, theirs = f"blocks.{index}.", f"encoder.layer.{index}."
+        ours, theirs = f"blocks.{index}.", f"encoder.layer.{index}."
         for leaf in "weight", "bias":
-            state |= {f"{own}{new}.{leaf}": source[f"{theirs}{old}.{leaf}"] for new, old in _BLOCK[kind].items()}
+            state |= {f"{ours}{new}.{leaf}": source[f"{theirs}{old}.{leaf}"] for new, old in _BLOCK[kind].items()}
             parts = [f"{theirs}attention.attention.{part}.{leaf}" for part in ("query", "key", "value")]
             if leaf == "weight" or parts[0] in source:
-                state[f"{own}attn.qkv.{leaf}"] = torch.cat([source[part] for part in parts])
+                state[f"{ours}attn.qkv.{leaf}"] = torch.cat([source[part] for part in parts])
         if kind == "dinov2":
-            state |= {f"{own}ls{i}.gamma": source[f"{theirs}layer_scale{i}.lambda1"] for i in (1, 2)}
+            state |= {f"{ours}ls{i}.gamma": source[f"{theirs}layer_scale{i}.lambda1"] for i in (1, 2)}
     if kind == "vit" and "classifier.weight" in source:  # DINOv2's classifier reads the patches too.
         state |= {f"head.{leaf}": source[f"classifier.{leaf}"] for leaf in ("weight", "bias")}
     return state

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from chvit.checkpoints.own import fill
 from chvit.errors import InputError
 from chvit.models.baselines.multivit import MultiViT
 from chvit.models.baselines.vit import VisionTransformer
-from chvit.models.channelvit.ablations import class_for
+from chvit.models.catalog import SIZES
 from chvit.models.channelvit.model import ChannelVisionTransformer
-from chvit.models.factories import SIZES
-from chvit.models.saving import Saveable, fill, mismatch
+from chvit.models.saving import Saveable, mismatch
 
+_OFFICIAL_READOUTS = "get_intermediate_layers", "get_last_selfattention"
 _HEADS = {size["embed_dim"]: size["num_heads"] for size in SIZES.values()}
 
 
@@ -28,6 +29,12 @@ def from_official(module: nn.Module, **overrides: Any) -> Any:
         raise InputError(f"from_official got a {type(module).__name__}; it needs a module. For a file, use chvit.load")
     parameters: dict[str, Any] = dict(module.named_parameters())
     kind, config = class_of(parameters), infer_config(parameters, type(module).__name__)
+    for name, part in module.named_modules():
+        if change := _own_behaviour(name, part):
+            raise InputError(
+                f"{name or 'the module'} has {change}, which the fast model would leave out. Make the change on "
+                "chvit's model: subclass its class or add the hook there, and load_state_dict(module.state_dict())"
+            )
     source: Any = module.get_submodule("vits.0") if kind is MultiViT else module
     attention = source.blocks[0].attn
     sampled = getattr(source.patch_embed, "enable_sample", getattr(module, "enable_sample", False))
@@ -50,13 +57,27 @@ def from_official(module: nn.Module, **overrides: Any) -> Any:
         raise InputError("from_official takes no pixel_mean or pixel_std; normalise the images as for the module")
     config |= {"norm_eps": source.norm.eps} | overrides
     with torch.device("meta"):
-        model = class_for(kind, config).from_config(config)
+        model = kind.from_config(config)
     if fault := mismatch(parameters, model.state_dict()):
         raise InputError(f"the module differs from the official model ({fault}); from_official needs it unchanged")
     for name, parameter in parameters.items():
         owner, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(owner), leaf, parameter)
     return model.train(module.training)
+
+
+def _own_behaviour(name: str, part: nn.Module) -> str | None:
+    """What makes a part compute something other than the official one does, as far as that can be seen."""
+    classes = [kind for kind in type(part).__mro__ if kind is not nn.Module]
+    for method in "forward", "prepare_tokens", "interpolate_pos_encoding", *_OFFICIAL_READOUTS:
+        owners = [kind for kind in classes if method in vars(kind)]
+        if method in vars(part) or (len(owners) > 1 and not owners[0].__module__.startswith(("torch.", "chvit."))):
+            return f"its own {method}"
+    if part._forward_hooks or part._forward_pre_hooks:
+        return "a forward hook"
+    if name.endswith("mlp.act") and not (isinstance(part, nn.GELU) and part.approximate == "none"):
+        return f"the activation {part}"
+    return None
 
 
 def _attribute(owner: Any, path: str) -> float:
@@ -116,7 +137,7 @@ def from_state(stored: Any, path: Path, overrides: dict[str, Any]) -> Saveable:
             "give it, as chvit.load(path, num_heads=...)"
         )
     with torch.random.fork_rng([]):
-        return fill(class_for(class_of(state), config).from_config(config), state, path)
+        return fill(class_of(state).from_config(config), state, path)
 
 
 def backbone_state(stored: Any, path: Path) -> dict[str, Tensor]:

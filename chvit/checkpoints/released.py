@@ -31,6 +31,8 @@ CHANNELS = {
     "so2sat_channelvit_small_p8_with_hcs_hard_split_supervised": _SENTINEL_1 + _SENTINEL_2,
     "camelyon_channelvit_small_p8_with_hcs_supervised": _RGB,
 }
+# All hold a position table for 224 px. These were trained on smaller images, with that table resampled.
+_TRAINED_AT = {"so2sat": 32, "camelyon": 96}
 
 
 def load(name: str, overrides: dict[str, Any]) -> Saveable:
@@ -43,7 +45,9 @@ def read(name: str, path: Path, overrides: dict[str, Any]) -> Saveable:
         stored = official.read_pickle(path)
     except InputError as error:
         raise InputError(f"{path} is damaged; delete it, and it will be downloaded again") from error
-    return official.from_state(stored, path, {"channel_names": list(CHANNELS[name])} | overrides)
+    # They were trained on GPUs, where the official code takes the stored table at the native size.
+    known = {"channel_names": list(CHANNELS[name]), "resample_native": False}
+    return official.from_state(stored, path, known | {"input_size": _TRAINED_AT.get(name.split("_")[0])} | overrides)
 
 
 def fetch(name: str) -> Path:

@@ -1,7 +1,8 @@
-"""Augmentation for any number of channels, on the device: one resampling per image, one gain per plane."""
+"""Augmentation for any number of channels: drawn on the host, then one resampling and one gain per kept plane."""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,9 +10,47 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chvit.data.batch import uniform
+from chvit_kernels.runtime import to_device
 
 FLIPS = ("both", "horizontal", "none")
 ROTATIONS = ("quarter", "any", "none")
+
+
+class View(NamedTuple):
+    """One random view of each of B images.
+
+    `theta` [B, 2, 3] says where in the input, on a scale of -1 to 1, each point of the output lies; None leaves the
+    pixels in place. `gain` and `offset` are [B, C].
+    """
+
+    theta: Tensor | None
+    gain: Tensor
+    offset: Tensor
+
+    def of_planes(self, planes: Tensor, slots: Tensor, size: int) -> Tensor:
+        """[K, S, S] -> [K, size, size]. Plane k is channel `slots[k] % C` of image `slots[k] // C`."""
+        if self.theta is not None:
+            planes = _resample(planes, self.theta[slots // self.gain.shape[1]], size, "bilinear")
+        gain, offset = (table.flatten()[slots, None, None] for table in (self.gain, self.offset))
+        return torch.addcmul(offset, planes, gain)
+
+    def of_masks(self, masks: Tensor) -> Tensor:
+        """Class ids [B, S, S]."""
+        return (masks if self.theta is None else _resample(masks.float(), self.theta, masks.shape[1], "nearest")).long()
+
+    def folded(self, statistics: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and std [K] that normalise each raw plane and apply its gain and offset, from those [C, 2+]."""
+        mean, std = statistics[slots % self.gain.shape[1], :2].unbind(1)
+        std = std / self.gain.flatten()[slots]
+        return mean - self.offset.flatten()[slots] * std, std
+
+
+def _resample(planes: Tensor, theta: Tensor, size: int, mode: str) -> Tensor:
+    # Written out because affine_grid is a matrix product, which autocast and TF32 would round.
+    at = (2 * torch.arange(size, device=planes.device) + 1) / size - 1
+    across, down, shift = theta[:, None, None].unbind(-1)
+    grid = across * at[:, None] + down * at[:, None, None] + shift
+    return F.grid_sample(planes[:, None], grid, mode, "reflection", align_corners=False)[:, 0]
 
 
 @dataclass(frozen=True)
@@ -26,40 +65,24 @@ class Augmentation:
     area: tuple[float, float] = (0.7, 1.0)
     intensity: float = 0.1
 
-    def __call__(
-        self,
-        images: Tensor,
-        seeds: np.ndarray,
-        keep: Tensor,
-        *,
-        masks: Tensor | None = None,
-        size: int | None = None,
-        view: int = 0,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Images [B, C, S, S] and masks [B, S, S] as [B, C, size, size] and [B, size, size].
+    @property
+    def resamples(self) -> bool:
+        """False where pixels only change places, which the loader can do as it copies them."""
+        return self.area[0] < 1 or self.rotations == "any"
 
-        Planes outside `keep` stay 0. Each `view` of the same seeds is an independent draw.
-        """
-        count, channels, side, _ = images.shape
-        size = size or side
+    def draw(self, seeds: np.ndarray, channels: int, device: torch.device, view: int = 0, moves: bool = True) -> View:
+        """Each `view` of the same seeds is an independent draw. Without `moves`, it leaves the pixels in place."""
         draws = uniform(seeds, 1 + view, 6 + 2 * channels)
-        if self.flips != "none" or self.rotations != "none" or self.area[0] < 1 or size != side:
-            theta = to_device(self._transforms(draws[:, :6]), images.device)
-            # Written out because affine_grid is a matrix product, which autocast and TF32 would round.
-            at = (2 * torch.arange(size, device=images.device) + 1) / size - 1
-            across, down, shift = theta[:, None, None].unbind(-1)
-            grid = across * at[:, None] + down * at[:, None, None] + shift
-            images = F.grid_sample(images, grid, "bilinear", "reflection", align_corners=False)
-            if masks is not None:
-                masks = F.grid_sample(masks[:, None].float(), grid, "nearest", "reflection", False)[:, 0].long()
-        if self.intensity:
-            changes = (2 * draws[:, 6:].reshape(count, 2, channels) - 1) * self.intensity * keep.numpy()[:, None]
-            gain, offset = to_device(changes, images.device)[..., None, None].unbind(1)
-            images = torch.addcmul(offset, images, 1 + gain)
-        return images, masks
+        changes = (2 * draws[:, 6:].reshape(len(seeds), 2, channels) - 1) * self.intensity
+        theta = floats(self._transforms(draws[:, :6]), device) if moves else None
+        return View(theta, floats(1 + changes[:, 0], device), floats(changes[:, 1], device))
+
+    def turns(self, seeds: np.ndarray) -> list[tuple[int, int, bool]]:
+        """The first view's flips and turns, for each image: `plane[::down, ::across]`, then whether to transpose."""
+        matrices = self._transforms(uniform(seeds, 1, 6))[:, :, :2].round().astype(int).tolist()
+        return [(d, a, False) if a else (c, b, True) for (a, b), (c, d) in matrices]
 
     def _transforms(self, draws: np.ndarray) -> np.ndarray:
-        """[B, 2, 3]: where in the input, on a scale of -1 to 1, each point of the output lies."""
         flip_x, flip_y, turn, area, shift_x, shift_y = draws.T
         scale = np.sqrt(self.area[0] + area * (self.area[1] - self.area[0]))
         scale_x = scale * np.where((flip_x < 0.5) & (self.flips != "none"), -1, 1)
@@ -73,7 +96,6 @@ class Augmentation:
         return np.array(rows).transpose(2, 0, 1)
 
 
-def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+def floats(values: np.ndarray | float, device: torch.device) -> Tensor:
     """As float32, without waiting for the device."""
-    tensor = torch.from_numpy(values.astype(np.float32))
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    return to_device(torch.from_numpy(np.array(values, np.float32, order="C")), device)

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from chvit.data.statistics import normalize
 from chvit.data.windows import Window
+from chvit_kernels.runtime import to_device
 
 IGNORE = -100  # the target of a pixel or an image that does not count
 _ALIGNMENT = 64
@@ -27,6 +28,21 @@ class PlaneGroup(NamedTuple):
     nodata: Tensor | None  # [P], NaN for none
     boxes: Tensor | None  # [P, 4]: top, bottom, left, right of what lay on the image; None if all of it did
 
+    def normalised(self, statistics: Tensor, size: int, per_image: bool) -> Tensor:
+        """float32 [P, size, size], by `PixelStatistics.table`. Whatever is absent is 0, the mean."""
+        planes, side = self.pixels.float(), self.pixels.shape[-1]
+        if self.nodata is not None:
+            planes = planes.masked_fill(planes == self.nodata[:, None, None], torch.nan)
+        if self.boxes is not None:
+            top, bottom, left, right = self.boxes[:, :, None, None].unbind(1)
+            at = torch.arange(side, device=planes.device)
+            outside = (at[:, None] < top) | (at[:, None] >= bottom) | (at < left) | (at >= right)
+            planes = planes.masked_fill(outside, torch.nan)
+        planes = normalize(planes, statistics[self.slots % statistics.shape[0]], per_image)
+        if side != size:
+            planes = F.interpolate(planes[:, None], (size, size), mode="bilinear", antialias=True)[:, 0]
+        return planes
+
 
 class _Slice(NamedTuple):
     """Where a tensor lies in a batch's bytes."""
@@ -40,7 +56,7 @@ class _Slice(NamedTuple):
         return self.start + math.prod(self.shape) * self.dtype.itemsize
 
     def of(self, memory: Tensor) -> Tensor:
-        return memory[self.start : self.stop].view(self.dtype).view(self.shape)
+        return memory[self.start : self.stop].view(self.dtype).view(self.shape).detach()
 
 
 def fresh_memory(size: int) -> Tensor:
@@ -67,6 +83,9 @@ class Batch:
     `targets` are class ids, [B] or [B, H, W]; `seeds` give each image its random numbers; `share` is this batch's
     fraction of the images of its optimiser step. The planes lie in one block of bytes from `allocate`, so that they
     cross to another process, and to the device, in one piece.
+
+    For a step of one form, planes of one kind are padded to `capacity`, and `gaps` gives them `nodata` and `boxes`
+    even where this batch needs none.
     """
 
     def __init__(
@@ -77,8 +96,10 @@ class Batch:
         seeds: np.ndarray | None = None,
         share: float = 1.0,
         allocate: Callable[[int], Tensor] = fresh_memory,
+        capacity: int = 0,
+        gaps: bool = False,
     ) -> None:
-        self.targets, self.share = targets, share
+        self.targets, self.share, self.capacity = targets, share, capacity
         self.seeds = np.zeros(len(windows), np.uint64) if seeds is None else seeds
         alike = defaultdict(list)
         for image, window in enumerate(windows):
@@ -91,25 +112,27 @@ class Batch:
         self._layout: list[list[_Slice | None]] = []
         tables, end = [], 0
         for (side, dtype), members in alike.items():
-            slots = torch.tensor([slot for slot, *_ in members])
-            self.keep.view(-1)[slots] = True
-            nodata = torch.from_numpy(np.array([value for *_, value in members], np.float32))  # None becomes NaN
-            boxes = [box for _, _, box, _ in members]
+            padding = [(0, None, (0, side, 0, side), None)] * (capacity - len(members) if len(alike) == 1 else 0)
+            numbers, _, boxes, values = zip(*members, *padding, strict=True)
+            slots, nodata = torch.tensor(numbers), torch.from_numpy(np.array(values, np.float32))  # None becomes NaN
+            self.keep.view(-1)[slots[: len(members)]] = True
             parts = [
                 torch.from_numpy(np.empty((0, side, side), dtype)),
                 slots,
-                None if nodata.isnan().all() else nodata,
-                None if set(boxes) == {(0, side, 0, side)} else torch.tensor(boxes),
+                None if nodata.isnan().all() and not gaps else nodata,
+                None if set(boxes) == {(0, side, 0, side)} and not gaps else torch.tensor(boxes),
             ]
             self._layout.append([])
             for part in parts:
-                place = None if part is None else _Slice(end, part.dtype, (len(members), *part.shape[1:]))
+                place = None if part is None else _Slice(end, part.dtype, (len(slots), *part.shape[1:]))
                 self._layout[-1].append(place)
                 end = end if place is None else place.stop + -place.stop % _ALIGNMENT
             tables.append(parts[1:])
         self._memory = self.origin = allocate(end)
         for group, members, parts in zip(self.groups, alike.values(), tables, strict=True):
-            for target, (_, pixels, (top, bottom, left, right), _) in zip(group.pixels.numpy(), members, strict=True):
+            planes = group.pixels.numpy()
+            planes[len(members) :] = 0
+            for target, (_, pixels, (top, bottom, left, right), _) in zip(planes, members, strict=False):
                 target[top:bottom, left:right] = pixels
             for view, part in zip(group[1:], parts, strict=True):
                 if view is not None and part is not None:
@@ -140,24 +163,31 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         return self._moved(lambda tensor: tensor.to(device, non_blocking=True))
 
+    def used_on(self, stream: torch.cuda.Stream) -> "Batch":
+        """Keep the memory, which another stream filled, from being reused before `stream` is done with it."""
+        for tensor in [self._memory] + ([] if self.targets is None else [self.targets]):
+            tensor.record_stream(stream)
+        return self
+
+    def stacked(self, statistics: Tensor, size: int, per_image: bool = False) -> PlaneGroup:
+        """All planes as one normalised group, in the order of `keep.nonzero()` and padded to `capacity`."""
+        slots = to_device(self.keep.flatten().nonzero()[:, 0], self.device)
+        planes = statistics.new_zeros(max(self.capacity, len(slots)), size, size)
+        for part in self._parts():
+            planes.index_copy_(0, torch.searchsorted(slots, part.slots), part.normalised(statistics, size, per_image))
+        return PlaneGroup(planes, F.pad(slots, (0, len(planes) - len(slots))), None, None)
+
     def images(self, statistics: Tensor, size: int, per_image: bool = False) -> Tensor:
-        """Normalised float32 [B, C, size, size], by `PixelStatistics.table`. Whatever is absent is 0, the mean."""
-        count, channels = self.keep.shape
-        images = statistics.new_zeros(count * channels, size, size)
+        """Normalised float32 [B, C, size, size]. An absent channel is 0."""
+        images = statistics.new_zeros(self.keep.numel(), size, size)
+        for part in self._parts():
+            images.index_copy_(0, part.slots, part.normalised(statistics, size, per_image))
+        return images.unflatten(0, self.keep.shape)
+
+    def _parts(self) -> Iterator[PlaneGroup]:
+        """The planes without their padding, a few at a time."""
         for group in self.groups:
-            side = group.pixels.shape[-1]
-            step = max(1, _CONVERTED_AT_ONCE // side**2)
-            for part in (slice(start, start + step) for start in range(0, len(group.slots), step)):
-                planes = group.pixels[part].float()
-                if group.nodata is not None:
-                    planes = planes.masked_fill(planes == group.nodata[part, None, None], torch.nan)
-                if group.boxes is not None:
-                    top, bottom, left, right = group.boxes[part, :, None, None].unbind(1)
-                    at = torch.arange(side, device=planes.device)
-                    outside = (at[:, None] < top) | (at[:, None] >= bottom) | (at < left) | (at >= right)
-                    planes = planes.masked_fill(outside, torch.nan)
-                planes = normalize(planes, statistics[group.slots[part] % channels], per_image)
-                if side != size:
-                    planes = F.interpolate(planes[:, None], (size, size), mode="bilinear", antialias=True)[:, 0]
-                images.index_copy_(0, group.slots[part], planes)
-        return images.view(count, channels, size, size)
+            count = min(len(group.slots), int(self.keep.sum()))
+            step = max(1, _CONVERTED_AT_ONCE // group.pixels.shape[-1] ** 2)
+            for start in range(0, count, step):
+                yield PlaneGroup._make(None if own is None else own[start : min(start + step, count)] for own in group)

@@ -183,6 +183,22 @@ class ImageSet:
         """bool [len(rows), C]: the channels that each row has."""
         return self._available[self._image[rows]]
 
+    def channel_counts(self, rows: np.ndarray) -> np.ndarray:
+        return np.diff(self._starts)[self._image[rows]]
+
+    def survey(self, framing: Framing) -> tuple[set[int], set[str], bool]:
+        """The sides of the rows' windows, their number types, and whether any may lack pixels: no-data, or an edge."""
+        side, gaps = framing.img_size, not np.isnan(self._nodata[self._planes[:, 1]]).all()
+        if self._centres is not None:
+            side = framing.crop_size or side
+            corners = np.floor(self._centres[:, ::-1].astype(np.float64) + 0.5) - side // 2
+            sides, over = {side}, (corners < 0) | (corners + side > self._sizes[self._image])
+        elif framing.fit == "crop":
+            sides, over = {side}, self._sizes < side
+        else:
+            sides, over = set(self._sizes.min(1).tolist()), np.zeros(1, bool)
+        return sides, {kind for kinds in self.pixel_types for kind in kinds}, gaps or bool(over.any())
+
     def window(
         self, row: int, framing: Framing, keep: Sequence[bool] | None = None, shift: tuple[float, float] | None = None
     ) -> Window:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from chvit.data.augment import Augmentation
 from chvit.data.batch import Batch, fresh_memory, uniform
 from chvit.data.dataset import ImageSet
 from chvit.data.windows import Framing
@@ -65,6 +66,8 @@ def make_batch(
     share: float = 1.0,
     allocate: Callable[[int], Tensor] = fresh_memory,
     corners: Sequence[tuple[int, int]] | None = None,
+    turns: Sequence[tuple[int, int, bool]] | None = None,
+    **padding: Any,
 ) -> Batch:
     """The planes of `rows` that `keep` marks. Windows lie at `corners`, at random with seeds, or centred."""
     shifts: Sequence[Any] = [None] * len(rows) if seeds is None else uniform(seeds, 0, 2).tolist()
@@ -77,14 +80,17 @@ def make_batch(
         targets = torch.from_numpy(np.stack([images.mask_ids(r, w) for r, w in zip(rows, windows, strict=True)]))
     elif images.labels is not None:
         targets = torch.from_numpy(images.labels[rows]).long()
-    return Batch(windows, len(images.channels), targets, seeds, share, allocate)
+    if turns is not None:
+        windows = [window.turned(*turn) for window, turn in zip(windows, turns, strict=True)]
+    return Batch(windows, len(images.channels), targets, seeds, share, allocate, **padding)
 
 
 @dataclass
 class TrainingBatches:
     """Item `step * accumulate + i` is this rank's i-th part of that optimiser step.
 
-    An epoch shows each of `rows` `repeats` times, less the few that would not fill a last batch.
+    An epoch shows each of `rows` `repeats` times, less the few that would not fill a last batch. With `padded`, a
+    part's planes are padded to `capacity`. `turning` flips and turns the planes as they are copied.
     """
 
     images: ImageSet
@@ -97,11 +103,33 @@ class TrainingBatches:
     accumulate: int = 1
     rank: int = 0
     world_size: int = 1
+    padded: bool = False
+    gaps: bool = False
+    turning: Augmentation | None = None
     allocate: Callable[[int], Tensor] = fresh_memory
 
     @property
     def steps_per_epoch(self) -> int:
         return len(self.rows) * self.repeats // self.batch_size
+
+    @cached_property
+    def _counts(self) -> tuple[float, float, int]:
+        """The mean and standard deviation of the channels that a row has, and the most."""
+        counts = self.images.channel_counts(self.rows)
+        return float(counts.mean()), float(counts.std()), int(counts.max())
+
+    def capacity(self, images: int, planes: int) -> int:
+        """What a part of `images` images and `planes` planes is padded to: the same in all but very few steps.
+
+        Where rows differ in their channels, it lies five standard deviations above the mean, since the worst case could
+        be several times the work. A part that has more gets the worst case.
+        """
+        (mean, spread, most), parts = self._counts, self.world_size * self.accumulate
+        if self.hcs is not None:
+            mean, spread = (mean + 1) / 2, spread / 2
+        exact = not spread and (self.hcs is None or self.batch_size % (2 * parts) == 0)
+        usual = math.ceil(images * (mean + 5 * spread / math.sqrt(self.batch_size))) + (0 if exact else most)
+        return usual if planes <= usual <= images * most else images * most
 
     def __getitem__(self, item: int) -> Batch:
         step, part = divmod(item, self.accumulate)
@@ -116,7 +144,13 @@ class TrainingBatches:
             keep = sample_channels(torch.from_numpy(keep), self.hcs, generator).numpy()  # type: ignore[arg-type]
         mine = deal(keep.sum(1), self.world_size * self.accumulate)[part * self.world_size + self.rank]
         share = len(mine) / len(rows)
-        return make_batch(self.images, rows[mine], self.framing, keep[mine], seeds[mine], share, self.allocate)
+        rows, keep, seeds = rows[mine], keep[mine], seeds[mine]
+        return make_batch(
+            self.images, rows, self.framing, keep, seeds, share, self.allocate,
+            turns=None if self.turning is None else self.turning.turns(seeds),
+            capacity=self.capacity(len(rows), int(keep.sum())) if self.padded else 0,
+            gaps=self.gaps,
+        )  # fmt: skip
 
 
 @dataclass
@@ -164,6 +198,13 @@ def load(batches: Any, items: Sequence[int], workers: int, device: torch.device)
         generator=torch.Generator(),  # or it would draw from the global one
     )
     mapped: deque[Tensor] = deque(maxlen=workers * (_PREFETCH + 1))
+    copying = torch.cuda.Stream(device) if device.type == "cuda" else None
     for batch in loader:
         mapped.append(batch.origin)  # a block that is still referenced here need not be mapped again
-        yield batch.clone() if workers and device.type == "cpu" else batch.to(device)  # pinning has copied it already
+        if copying is None:
+            yield batch.clone() if workers else batch
+            continue
+        with torch.cuda.stream(copying):  # beside the step that is still running
+            batch = batch.to(device)
+        torch.cuda.current_stream(device).wait_stream(copying)
+        yield batch.used_on(torch.cuda.current_stream(device))

@@ -23,6 +23,13 @@ class Window(NamedTuple):
         """The part of the square that lies on the image."""
         return plane[max(self.top, 0) : self.top + self.side, max(self.left, 0) : self.left + self.side]
 
+    def turned(self, down: int, across: int, transpose: bool) -> "Window":
+        """Views of a square that lies wholly on its image, flipped and transposed."""
+        views = [(channel, self.inside(plane)[::down, ::across], nodata) for channel, plane, nodata in self.planes]
+        return Window(
+            [(channel, view.T if transpose else view, nodata) for channel, view, nodata in views], 0, 0, self.side
+        )
+
     def detached(self) -> "Window":
         """The same pixels, no longer holding the whole image in memory."""
         planes = [(channel, np.array(self.inside(plane)), nodata) for channel, plane, nodata in self.planes]

@@ -13,7 +13,12 @@ class InferenceConfig(ReadConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedConfig(InferenceConfig):
+class CompiledConfig(InferenceConfig):
+    compile: bool | None = option(None, "Hardware", "Compile the model. Default: on a GPU.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedConfig(CompiledConfig):
     prefix: str = option("Cells_", "Output", "Starts each feature's name. pycytominer finds Cells_ and Nuclei_.")
 
 
@@ -23,7 +28,7 @@ class PredictConfig(EmbedConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(InferenceConfig):
+class EvalConfig(CompiledConfig):
     label: str | None = option(None, "Scoring", "The column of true labels. Default: the one of training.")
     split: str | None = option(
         None,

@@ -36,7 +36,7 @@ def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = No
     `eval.json` and `confusion.png` go into the folder `out`, which defaults to the run folder if `model` is one.
     """
     config = EvalConfig.build(options)
-    runner = Runner(model, manifest, config)
+    runner = Runner(model, manifest, config, config.compile)
     runner.need_classes("eval")
     path = None if isinstance(model, torch.nn.Module) else Path(model)
     folder = path if path is None or path.is_dir() else path.parent if path.name == "model.safetensors" else None
@@ -110,12 +110,12 @@ def _score_labels(
     hits, seen = np.zeros((2, len(subsets)), np.int64)
     for rows, images, keep in runner.batches(runner.track(select(), "Scoring", total)):
         truth = np.array([class_of(row) for row in rows])
-        np.add.at(confusion, (truth, model(images, keep).argmax(1).cpu().numpy()), 1)
+        np.add.at(confusion, (truth, runner.outputs(images, keep).argmax(1).cpu().numpy()), 1)
         # Each image with each combination that it has; any mix of them is one ragged batch.
         pairs = (~(members[None] & ~keep[:, None]).any(2)).nonzero()
         for part in pairs.split(config.batch_size) if len(pairs) else ():
             image, subset = part.T
-            guesses = model(images[image.to(images.device)], members[subset]).argmax(1).cpu().numpy()
+            guesses = runner.outputs(images[image.to(images.device)], members[subset]).argmax(1).cpu().numpy()
             np.add.at(hits, subset.numpy(), guesses == truth[image.numpy()])
             np.add.at(seen, subset.numpy(), 1)
     sizes = confusion.sum(1).tolist()
@@ -155,7 +155,12 @@ def _score_masks(
             planes = [plane for plane in window.planes if subset is None or plane[0] in subset]
             if subset is None or len(planes) == len(subset):
                 ids = segment(
-                    model, window._replace(planes=planes), row.centre is None, config.overlap, config.batch_size
+                    model,
+                    runner.outputs,
+                    window._replace(planes=planes),
+                    row.centre is None,
+                    config.overlap,
+                    config.batch_size,
                 )
                 cells = truth[counted].astype(np.int64) * classes + ids[counted]
                 counts[i] += torch.from_numpy(np.bincount(cells, minlength=classes**2)).view(classes, classes)

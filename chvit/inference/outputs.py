@@ -27,14 +27,14 @@ def embed(model: ModelLike, manifest: str | Path, out: str | Path, **options: An
     `model` is a run folder, anything that `chvit.load` takes, or a module. `options` are the flags of `chvit embed`.
     """
     config, out = EmbedConfig.build(options), _checked(out, manifest)
-    runner = Runner(model, manifest, config)
+    runner = Runner(model, manifest, config, config.compile)
     runner.model.check_embeds()
     total = sum(1 for _ in runner.manifest)  # finds a missing file before any work is spent
     with runner.running():
         names = [f"{config.prefix}Embedding_{i:04d}" for i in range(runner.model.backbone.num_features)]
         with _writer(out, runner.manifest, [], names) as write:
             for rows, images, keep in runner.batches(runner.track(runner.manifest, "Embedding", total)):
-                write([row.cells for row in rows], runner.model.features(images, keep).float().cpu().numpy())
+                write([row.cells for row in rows], runner.outputs(images, keep, features=True).cpu().numpy())
     return total
 
 
@@ -45,7 +45,7 @@ def predict(model: ModelLike, manifest: str | Path, out: str | Path, **options: 
     area. `options` are the flags of `chvit predict`.
     """
     config, out = PredictConfig.build(options), _checked(out, manifest)
-    runner = Runner(model, manifest, config)
+    runner = Runner(model, manifest, config, config.compile)
     runner.need_classes("predict")
     total, classes = sum(1 for _ in runner.manifest), runner.model.class_names
     with runner.running():
@@ -55,7 +55,7 @@ def predict(model: ModelLike, manifest: str | Path, out: str | Path, **options: 
         names = [f"{config.prefix}Probability_{name}" for name in classes]
         with _writer(out, runner.manifest, ["Prediction"], names) as write:
             for rows, images, keep in runner.batches(runner.track(runner.manifest, "Predicting", total)):
-                scores = runner.model(images, keep).float().softmax(1).cpu().numpy()
+                scores = runner.outputs(images, keep).softmax(1).cpu().numpy()
                 write([[*row.cells, classes[best]] for row, best in zip(rows, scores.argmax(1), strict=True)], scores)
     return total
 
@@ -78,7 +78,7 @@ def _predict_masks(runner: Runner, config: PredictConfig, out: Path, total: int)
         draft.mkdir()
         (draft / _MASKS_MARKER).touch()
         for row, window in runner.reader.items(runner.track(runner.manifest, "Segmenting", total), runner.framing):
-            ids = segment(runner.model, window, row.centre is None, config.overlap, config.batch_size)
+            ids = segment(runner.model, runner.outputs, window, row.centre is None, config.overlap, config.batch_size)
             name = f"{row.number:06d}_{Path(row.files[0].source.path).stem}.tif"
             tifffile.imwrite(draft / name, values[ids], compression="zlib")
             shares = np.bincount(ids.ravel(), minlength=len(classes)) / ids.size

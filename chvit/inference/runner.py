@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from chvit.compiling import Compiled
 from chvit.data import statistics
 from chvit.data.batch import Batch
 from chvit.data.limits import check_tokens
@@ -18,13 +19,14 @@ from chvit.data.progress import track
 from chvit.data.statistics import PixelStatistics
 from chvit.data.tables.manifest import Row
 from chvit.data.windows import Framing
+from chvit.devices import autocast, device_type
 from chvit.errors import InputError
 from chvit.inference.config import InferenceConfig
 from chvit.inference.reader import Reader
-from chvit.models.channels import with_channels
+from chvit.models.base import Backbone
+from chvit.runs.channels import with_channels
 from chvit.runs.loading import load
-from chvit.runs.trained import TrainedModel, is_channel_aware
-from chvit.training import hardware
+from chvit.runs.trained import TrainedModel
 
 log = logging.getLogger("chvit")
 
@@ -33,7 +35,10 @@ _ROWS_MEASURED = 512
 
 
 class Runner:
-    def __init__(self, model: ModelLike, manifest: str | Path, config: InferenceConfig) -> None:
+    def __init__(
+        self, model: ModelLike, manifest: str | Path, config: InferenceConfig, compile: bool | None = False
+    ) -> None:
+        """`compile=None` compiles on a GPU."""
         self.config = config
         module = model if isinstance(model, nn.Module) else load(model)
         self.model = module if isinstance(module, TrainedModel) else _wrap_bare(module, manifest, config)
@@ -42,7 +47,7 @@ class Runner:
         self.framing = self.model.framing
         if config.img_size is not None:
             self.framing = replace(self.framing, img_size=config.img_size)
-            if patch_size := self.model.backbone.config.get("patch_size"):
+            if patch_size := self.model.backbone.patch_size:
                 check_tokens(len(self.model.channel_names), config.img_size, patch_size)
         self.manifest.check_crop(config.crop_size)
         if config.crop_size is not None:
@@ -54,7 +59,17 @@ class Runner:
                 "The model was trained on crops round x, y, and this manifest has none: it gets whole images. "
                 "--x-column and --y-column name other columns."
             )
-        self.device = torch.device(hardware.device_type(config))
+        self.device = torch.device(device_type(config.accelerator))
+        compile = self.device.type == "cuda" if compile is None else compile
+        if compile and (reason := self.model.backbone.untraceable):
+            log.warning(f"The model cannot be compiled, and runs without: {reason}.")
+            compile = False
+        self._run = Compiled(self.model.run, compile, "The model", varying=True)
+
+    def outputs(self, images: Tensor, keep: Tensor, features: bool = False) -> Tensor:
+        """The model's logits, or features, as float32, for images [B, C, S, S] with the channels in bool `keep`."""
+        layout = self.model.lay_out(keep, torch.arange(keep.numel()).view_as(keep), images.shape[-1])
+        return self._run.attempt(lambda: self._run(images.flatten(0, 1).detach(), layout, features)).float()
 
     def need_classes(self, command: str) -> None:
         if not self.model.class_names:
@@ -69,7 +84,7 @@ class Runner:
             self.device = home
         self.model.to(self.device).eval()
         try:
-            with torch.no_grad(), hardware.autocast(self.config, self.device):
+            with torch.no_grad(), autocast(self.config.precision, self.device):
                 yield
             self.reader.report_absent()
         finally:
@@ -84,25 +99,25 @@ class Runner:
         """Rows, their normalised images [B, C, S, S] on the device, and bool [B, C] of the channels they have."""
         for chunk, windows in self.reader.chunks(rows, self.framing):
             batch = Batch(windows, len(self.model.channel_names)).to(self.device)
-            yield chunk, self.model.images(batch), batch.keep
+            table, size = self.model.table(batch.device), self.framing.img_size
+            yield chunk, batch.images(table, size, self.model.statistics.per_image), batch.keep
 
 
 def _wrap_bare(backbone: Any, manifest: str | Path, config: InferenceConfig) -> TrainedModel:
     """Weights from elsewhere carry no pixel statistics, so they are measured on rows spread over the manifest."""
-    own = getattr(backbone, "config", None)
-    if not isinstance(own, dict) or "in_chans" not in own:
+    if not isinstance(backbone, Backbone):
         raise InputError(f"the model is a {type(backbone).__name__}; it needs to be one of chvit's own")
-    count, names, img_size = own["in_chans"], own.get("channel_names"), own.get("img_size", 224)
+    count, names, img_size = backbone.in_chans, backbone.channel_names, backbone.input_size
     if not isinstance(img_size, int):
         if len(set(img_size)) > 1:
             raise InputError(f"the model takes images of {img_size[0]} x {img_size[1]}; the commands need a square one")
         img_size = img_size[0]
-    alike = getattr(backbone, "channels_are_alike", False)
+    alike = backbone.channels_are_alike
     reader = Reader(manifest, names, {}, replace(config, channels=config.channels if names or alike else None))
     if config.img_size is None:
         log.info(f"Images are brought to {img_size} px, the model's own size; --img-size sets another.")
     img_size = config.img_size or img_size
-    framing = Framing(img_size, "crop" if getattr(backbone, "segments", False) else "resize", config.crop_size)
+    framing = Framing(img_size, "crop" if backbone.gives == "masks" else "resize", config.crop_size)
     stride = max(1, sum(1 for _ in reader.manifest) // _ROWS_MEASURED)
     if names is None:
         for _ in reader.items(itertools.islice(reader.manifest, 0, None, stride), framing):
@@ -110,7 +125,6 @@ def _wrap_bare(backbone: Any, manifest: str | Path, config: InferenceConfig) -> 
         names = reader.matcher.channels
         if alike:
             backbone, count = with_channels(backbone, names), len(names)
-            own = backbone.config
         elif len(names) != count:
             raise InputError(
                 f"the model has {count} unnamed channels and {manifest} has {len(names)} ({', '.join(names)}); they "
@@ -118,7 +132,7 @@ def _wrap_bare(backbone: Any, manifest: str | Path, config: InferenceConfig) -> 
             )
         else:
             log.warning(f"The model names no channels; they are taken to be {', '.join(names)}, in this order.")
-    if own.get("pixel_mean") is not None or own.get("pixel_std") is not None:  # it normalises raw pixels itself
+    if backbone.config.get("pixel_mean") is not None:  # it normalises raw pixels itself
         return _with_numbered_classes(backbone, names, PixelStatistics([0.0] * count, [1.0] * count), framing)
     log.warning(
         "The model carries no pixel statistics, so they are measured on this manifest: its features cannot be "
@@ -136,8 +150,8 @@ def _wrap_bare(backbone: Any, manifest: str | Path, config: InferenceConfig) -> 
 def _with_numbered_classes(backbone: Any, names: list[str], pixels: PixelStatistics, framing: Framing) -> TrainedModel:
     """A head that came with the weights is used, and its classes are called 0, 1, ..."""
     classes = list(range(backbone.config.get("num_classes", 0)))
-    masks = {"values": classes} if getattr(backbone, "segments", False) else None
+    masks = {"values": classes} if backbone.gives == "masks" else None
     model = TrainedModel(backbone, names, asdict(pixels), asdict(framing), [str(i) for i in classes], masks=masks)
-    if classes and is_channel_aware(backbone):
+    if classes and backbone.gives == "features":
         model.head = backbone.head
     return model

@@ -1,7 +1,10 @@
 """Segmenting an image of any size, in overlapping tiles."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from chvit.data.batch import Batch
 from chvit.data.windows import Window
@@ -15,17 +18,24 @@ def tile_starts(length: int, size: int, overlap: float) -> list[int]:
     return [*range(0, length - size, max(1, round(size * (1 - overlap)))), length - size]
 
 
-def segment(model: TrainedModel, window: Window, whole: bool, overlap: float, batch_size: int) -> np.ndarray:
-    """uint8 class ids of the whole image [H, W], or of the window alone.
+def segment(
+    model: TrainedModel,
+    outputs: Callable[[Tensor, Tensor], Tensor],
+    window: Window,
+    whole: bool,
+    overlap: float,
+    batch_size: int,
+) -> np.ndarray:
+    """uint8 class ids of the whole image [H, W], or of the window alone. `outputs(images, keep)` runs the model.
 
     Probabilities are blended with weights that fall towards a tile's edge, where it has seen the least. Only one
     row of tiles is held at a time.
     """
-    size, device = window.side, next(model.parameters()).device
+    size, device = window.side, model.backbone.device
 
     def probabilities(tiles: list[Window]) -> torch.Tensor:
         batch = Batch(tiles, len(model.channel_names)).to(device)
-        return model(model.images(batch), batch.keep).float().softmax(1)
+        return outputs(batch.images(model.table(device), size, model.statistics.per_image), batch.keep).softmax(1)
 
     if not whole:
         return probabilities([window])[0].argmax(0).byte().cpu().numpy()

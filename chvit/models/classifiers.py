@@ -23,7 +23,7 @@ class CombinationClassifier(nn.Module):
         shape = [len(features), self.channels]
         if not isinstance(keep, Tensor) or keep.dtype != torch.bool or list(keep.shape) != shape:
             raise InputError(f"keep needs to be a bool tensor {shape}: the channels that each image has")
-        if keep.is_cpu and not keep.any(1).all():
+        if keep.is_cpu and not torch.compiler.is_compiling() and not keep.any(1).all():
             raise InputError("keep has an image with no channel; each image needs at least one")
         return self._logits(features, to_device(keep, features.device) if keep.is_cpu else keep)
 

@@ -21,6 +21,7 @@ class LoopState:
 
     step: int = 0
     seconds: float = 0.0  # spent in the current epoch
+    waited: float = 0.0  # of those seconds, for data
     sums: dict[str, float] = field(default_factory=dict)  # of the metrics of the current epoch's steps
     history: list[dict[str, float]] = field(default_factory=list)  # a row per finished epoch
 

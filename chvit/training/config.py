@@ -74,6 +74,10 @@ class RunConfig(ReadConfig):
     )
     nodes: int | None = option(None, "Hardware", "Machines. Default: 1, or the launcher's.", least=1, free=True)
     accumulate: int = option(1, "Hardware", "Run each batch in this many parts, to save memory.", least=1, free=True)
+    compile: bool | None = option(None, "Hardware", "Compile the step. Default: on a GPU.", free=True)
+    cuda_graph: bool | None = option(
+        None, "Hardware", "Replay the step as a CUDA graph. Default: on a GPU, with balanced or no sampling.", free=True
+    )
     checkpoint_seconds: float = option(600, "Hardware", "Also save within an epoch, this often.", least=0, free=True)
     logger: str | None = option(
         None, "Hardware", "tensorboard, wandb, mlflow, comet, csv, or a Lightning logger's import path.", free=True

@@ -2,14 +2,13 @@
 
 import importlib
 import os
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from chvit.data.config import ReadConfig
 from chvit.data.parallel import usable_cores
+from chvit.devices import device_type
 from chvit.errors import InputError, MissingExtraError, require
 from chvit.training.config import RunConfig
 
@@ -20,18 +19,6 @@ _LOGGERS = {
     "comet": "CometLogger",
     "csv": "CSVLogger",
 }
-
-
-def device_type(config: ReadConfig) -> str:
-    if config.accelerator == "cuda" and not torch.cuda.is_available():
-        raise InputError("--accelerator is cuda, and torch sees no CUDA device; `chvit doctor` says more")
-    return "cuda" if config.accelerator != "cpu" and torch.cuda.is_available() else "cpu"
-
-
-def autocast(config: ReadConfig, device: torch.device) -> AbstractContextManager[Any]:
-    native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    enabled = config.precision == "bf16" or (config.precision == "auto" and native)
-    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
 
 
 def topology(config: RunConfig) -> tuple[int, int]:
@@ -59,9 +46,9 @@ def loader_workers(config: RunConfig, device: torch.device) -> int:
 
 
 def make_fabric(config: RunConfig) -> Any:
-    """A Fabric that has not been launched. Precision is left to `autocast`, so that Fabric casts no input."""
+    """A Fabric that has not been launched. It starts the processes; `Step` does the rest."""
     lightning = require("lightning.fabric", "train")
-    accelerator, (devices, nodes) = device_type(config), topology(config)
+    accelerator, (devices, nodes) = device_type(config.accelerator), topology(config)
     for option, given, actual in (("--devices", config.devices, devices), ("--nodes", config.nodes, nodes)):
         if given not in (None, actual):
             raise InputError(f"{option} is {given}, and the launcher started {actual}; pass {option} {actual}")
@@ -72,7 +59,7 @@ def make_fabric(config: RunConfig) -> Any:
     plugins = []
     if os.environ.get("SLURM_NTASKS") == "1" and "TORCHELASTIC_RUN_ID" not in os.environ:
         plugins = [lightning.plugins.environments.LightningEnvironment()]  # one task that starts the others itself
-    strategy = lightning.strategies.DDPStrategy(gradient_as_bucket_view=True)
+    strategy = lightning.strategies.DDPStrategy()
     return lightning.Fabric(
         accelerator=accelerator,
         devices=devices,

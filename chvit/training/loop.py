@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -16,13 +17,17 @@ from chvit.data.batch import Batch
 from chvit.data.loader import EvaluationBatches, TrainingBatches, load
 from chvit.data.progress import progress_bar
 from chvit.data.splits import TRAIN, VAL
+from chvit.devices import autocast, autocast_dtype
 from chvit.errors import InputError
+from chvit.runs import report
 from chvit.runs.folder import RunFolder
-from chvit.training import hardware, report
+from chvit.runs.schedules import Progress, cosine, learning_rate
+from chvit.training import hardware
 from chvit.training.checkpoint import LoopState, load_checkpoint, save_checkpoint
 from chvit.training.objectives.base import Objective
 from chvit.training.prepare import TrainingData
-from chvit.training.schedules import Progress, cosine, learning_rate
+from chvit.training.speed import Speed, describe
+from chvit.training.step import Part, Step, adamw
 
 log = logging.getLogger("chvit")
 
@@ -52,13 +57,16 @@ def fit(
     fabric = hardware.make_fabric(data.config)
     if data.config.logger is not None and hardware.is_first_process():
         loggers = [*loggers, hardware.make_logger(data.config, run.path)]
+    speed = Speed.choose(data.config, objective.untraceable)
+    if speed.cuda_graph and hardware.topology(data.config) != (1, 1):
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # as PyTorch's notes ask, before DDP is captured
     fabric.launch()  # the ranks meet here, so each has looked at the folder before rank 0 writes to it
     with ExitStack() as stack:
         if fabric.is_global_zero:
             record = {"manifest": str(data.manifest.path.resolve()), "table": data.manifest.digest()}
             stack.enter_context(run.writing(data.config, data.images.splits, data=fingerprint, **record))
         fabric.barrier()
-        loop = _Loop(fabric, objective, data, run, loggers if fabric.is_global_zero else (), callbacks)
+        loop = _Loop(fabric, objective, speed, data, run, loggers if fabric.is_global_zero else (), callbacks)
         status = "failed"
         try:
             loop.train()
@@ -86,6 +94,7 @@ class _Loop:
         self,
         fabric: Any,
         objective: Objective,
+        speed: Speed,
         data: TrainingData[Any],
         run: RunFolder,
         loggers: Sequence[Any],
@@ -97,12 +106,20 @@ class _Loop:
         if fabric.world_size > 1 and self.device.type == "cuda":
             objective = nn.SyncBatchNorm.convert_sync_batchnorm(objective)
         self.objective = objective.to(self.device)
-        self.optimizer = objective.make_optimizer()
-        self.decayed = [i for i, group in enumerate(self.optimizer.param_groups) if group.get("weight_decay")]
+        self.optimizer = adamw(objective)
         self.state = LoopState()
         if run.resume and run.checkpoint.exists():
             self.state = load_checkpoint(run.checkpoint, objective, self.optimizer)
-        self.module = fabric.setup_module(objective, move_to_device=False)
+        self.step = Step(
+            objective,
+            self.optimizer,
+            autocast=autocast_dtype(config.precision, self.device),
+            max_grad_norm=config.clip_grad,
+            compile=speed.compile,
+            cuda_graph=speed.cuda_graph,
+            varying=not speed.static,
+            ranks=fabric.world_size,
+        )
         rows = data.images.rows_of(TRAIN)
         self.batches = TrainingBatches(
             data.images,
@@ -115,9 +132,14 @@ class _Loop:
             config.accumulate,
             fabric.global_rank,
             fabric.world_size,
+            padded=speed.static,
+            gaps=(speed.compile or speed.cuda_graph) and data.images.survey(data.framing)[2],
+            turning=data.augmentation() if objective.feed.route == "raw" else None,
         )
         self.workers = hardware.loader_workers(config, self.device)
         self.unread: dict[str, Tensor] = {}  # sums of metrics that are still on the device
+        self.described = False
+        self.step_done = torch.cuda.Event() if self.device.type == "cuda" else None
         self.saved_step = self.state.step
         self.saved_at = self.plotted_at = self.timed_at = time.monotonic()
 
@@ -133,7 +155,7 @@ class _Loop:
         for logger in self.loggers:
             logger.log_hyperparams(asdict(self.config))
         batches = load(self.batches, range(self.state.step * parts, total * parts), self.workers, self.device)
-        self.module.train()
+        self.objective.train()
         with closing(batches), progress_bar(self.config.progress and self.fabric.is_global_zero) as bar:
             task = bar.add_task("Training", total=total, completed=self.state.step)
             while self.state.step < total:
@@ -152,36 +174,41 @@ class _Loop:
             self.run.update_record(status="finished")
 
     def _step(self, batches: Iterator[Batch]) -> None:
-        config, progress, ranks = self.config, self.progress, self.fabric.world_size
+        config, progress, objective = self.config, self.progress, self.objective
         self.lr = learning_rate(progress, config.lr, config.min_lr, config.warmup_epochs)
-        for i, group in enumerate(self.optimizer.param_groups):
-            if isinstance(group["lr"], Tensor):
-                group["lr"].fill_(self.lr)
-            else:
-                group["lr"] = self.lr
-            if i in self.decayed:
-                group["weight_decay"] = cosine(config.weight_decay, config.final_weight_decay, progress.fraction)
-        for part in range(config.accumulate):
-            batch = next(batches)
-            self._seed(progress.step, part * ranks + self.fabric.global_rank)
-            with self.fabric.no_backward_sync(self.module, enabled=part < config.accumulate - 1):
-                with hardware.autocast(config, self.device):
-                    metrics = self.module(batch, progress)
-                self.fabric.backward(metrics["loss"] * (batch.share * ranks))  # DDP divides by the ranks
-            for name, value in metrics.items():
-                self.unread[name] = self.unread.get(name, 0) + value.detach().double() * batch.share
-        if config.clip_grad is not None:
-            nn.utils.clip_grad_norm_(self.objective.parameters(), config.clip_grad)
-        self.objective.before_step(progress)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.objective.after_step(progress)
+        decayed, spared = self.optimizer.param_groups
+        decayed["lr"] = spared["lr"] = self.lr
+        decayed["weight_decay"] = cosine(config.weight_decay, config.final_weight_decay, progress.fraction)
+        fetched = self._fetch(batches)
+        self._seed(progress.step, self.fabric.global_rank)
+        parts = [Part(batch.share, objective.prepare(batch, progress)) for batch in fetched]
+        outputs = self.step.run(parts, objective.frozen(progress))
+        objective.after_step(outputs, progress)
+        if self.step_done is not None:
+            self.step_done.record()
+        for name, value in outputs.items():
+            if value.dim() == 0:
+                self.unread[name] = self.unread.get(name, 0) + value.double()
         self.state.step += 1
+        if not self.described and (self.step.settled or self.state.step == progress.total):
+            # On one rank alone, since ranks need not settle in the same step. They get equal shares of the tokens.
+            tokens = round(sum(map(objective.tokens, fetched)) / sum(batch.share for batch in fetched))
+            self.described = True
+            if self.fabric.is_global_zero:
+                self.run.update_record(step=describe(self.step, objective.feed.route, tokens))
         self._call("on_train_batch_end", self.progress)
 
-    def _seed(self, step: int, part: int) -> None:
+    def _fetch(self, batches: Iterator[Batch]) -> list[Batch]:
+        """The step's parts. The wait for them counts only if the device has run out of work by its end."""
+        started = time.monotonic()
+        fetched = [next(batches) for _ in range(self.config.accumulate)]
+        if self.step_done is None or self.step_done.query():
+            self.state.waited += time.monotonic() - started
+        return fetched
+
+    def _seed(self, step: int, rank: int) -> None:
         """Dropout and the like draw from the global generators."""
-        seed = int(np.random.SeedSequence([self.config.seed, 4, step, part]).generate_state(1)[0])
+        seed = int(np.random.SeedSequence([self.config.seed, 4, step, rank]).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -211,10 +238,11 @@ class _Loop:
         row |= {f"train_{name}": value / per_epoch for name, value in state.sums.items()}
         row |= {f"val_{name}": value for name, value in self._validate().items()}
         row["images_per_second"] = per_epoch * self.batches.batch_size / state.seconds
+        row["data_wait"] = state.waited / state.seconds
         if not math.isfinite(row.get("val_loss", 0.0)):
             self._diverge("the validation loss")
         state.history.append(row)
-        state.sums, state.seconds = {}, 0.0
+        state.sums, state.seconds, state.waited = {}, 0.0, 0.0
         self._checkpoint()
         log.info(report.epoch_line(row, self.config.epochs))
         for logger in self.loggers:
@@ -232,7 +260,7 @@ class _Loop:
         batches = EvaluationBatches(self.data.images, mine if len(mine) else rows[:1], self.data.framing, size)
         workers = self.workers if len(batches) > 2 * self.workers else 0
         self.objective.eval()
-        with torch.no_grad(), hardware.autocast(self.config, self.device):
+        with torch.no_grad(), autocast(self.config.precision, self.device):
             tally = sum(self.objective.tally(b) for b in load(batches, range(len(batches)), workers, self.device))
         self.objective.train()
         assert isinstance(tally, Tensor)

@@ -10,7 +10,8 @@ from chvit.analysis import explain, figures, relevance
 from chvit.cli.app import app
 from chvit.models.baselines.vit import VisionTransformer
 from chvit.models.channelvit.model import ChannelVisionTransformer
-from chvit.training import report, train
+from chvit.runs import report
+from chvit.training import train
 from tests.data.plates import read_table, write_table
 
 NAMES = ["DNA", "ER", "Mito"]

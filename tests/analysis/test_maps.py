@@ -8,8 +8,7 @@ from chvit import analysis
 from chvit.analysis import maps
 from chvit.models.baselines.multivit import MultiViT
 from chvit.models.baselines.vit import VisionTransformer
-from chvit.models.channelvit.ablations import AblatedChannelViT
-from chvit.models.channelvit.model import ChannelVisionTransformer
+from chvit.models.channelvit import ChannelVisionTransformer
 
 MASK = torch.tensor([[True, False, True], [True, True, True], [False, True, False], [False, True, True]])
 
@@ -123,7 +122,7 @@ def test_correlations_are_pearsons_over_the_images_that_have_both_channels():
 
 
 def test_filters_are_shared_or_per_channel():
-    tied, untied = small(), small(AblatedChannelViT, untied=True)
+    tied, untied = small(), small(ChannelVisionTransformer, untied=True)
     assert torch.equal(analysis.patch_filters(tied), tied.patch_embed.proj.weight[:, 0].float())
     assert torch.equal(analysis.patch_filters(untied), untied.patch_embed.proj.weight[:, :, 0].float())
     assert analysis.patch_filters(small(VisionTransformer)).shape == (16, 3, 4, 4)

@@ -13,7 +13,8 @@ from chvit.inference import evaluate
 from chvit.models.baselines.vit import VisionTransformer
 from chvit.models.channelvit.model import ChannelVisionTransformer
 from chvit.models.hierarchical.baselines import ConvClassifier
-from chvit.training import report, train
+from chvit.runs import report
+from chvit.training import train
 from tests.data.plates import CHANNELS, make_plate, read_table, write_table
 
 CPU = torch.device("cpu")

@@ -11,7 +11,7 @@ from plain_model import PlainChannelViT
 from torch import nn
 
 import chvit
-from chvit.models import saving
+from chvit.checkpoints import own
 from tests.models.common import SMALL, golden, golden_model, gradients, under
 
 X = torch.randn(2, 6, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -98,7 +98,7 @@ def test_bad_files(tmp_path):
     (tmp_path / "empty.pth").touch()
     torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "other.pth")
     (tmp_path / "cut.pth").write_bytes((tmp_path / "other.pth").read_bytes()[:-50])
-    state, header = saving.read(good)
+    state, header = own.read(good)
     safetensors.torch.save_file(
         state, tmp_path / "later.safetensors", {"chvit": json.dumps(header | {"format_version": 2})}
     )

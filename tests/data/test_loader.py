@@ -18,7 +18,7 @@ from chvit.data.recent import RecentImages, UncachedPixels
 from chvit.data.splits import VAL
 from chvit.data.statistics import PixelStatistics
 from chvit.data.tables.manifest import Manifest
-from chvit.data.windows import Framing
+from chvit.data.windows import Framing, Window
 from chvit.errors import InputError
 from tests.data.plates import make_blobs, make_plate, plate_pixels, write_table
 
@@ -137,11 +137,20 @@ def test_images_of_other_sizes_are_resized_from_their_middle_square(tmp_path):
     np.testing.assert_array_equal(small[0], ramp[:8, :8])
 
 
+def augmented(augment, images, seeds, size=None):
+    """Images [B, C, S, S] through the first view, and that view."""
+    view = augment.draw(seeds, images.shape[1], images.device)
+    planes = images.flatten(0, 1)
+    return view.of_planes(planes, torch.arange(len(planes)), size or images.shape[2]).unflatten(
+        0, images.shape[:2]
+    ), view
+
+
 def test_a_step_is_the_same_however_it_is_shared_and_its_parts_are_balanced(tmp_path):
     images = image_set(make_plate(tmp_path, 24)[1], label="label")
 
     def contents(batch):
-        x = Augmentation()(batch.images(PixelStatistics([0] * 3, [1.0] * 3).table(), 16), batch.seeds, batch.keep)[0]
+        x = augmented(Augmentation(), batch.images(PixelStatistics([0] * 3, [1.0] * 3).table(), 16), batch.seeds)[0]
         return {int(seed): (x[i].tolist(), int(batch.targets[i])) for i, seed in enumerate(batch.seeds)}
 
     def batches(**sharing):
@@ -161,19 +170,18 @@ def test_a_step_is_the_same_however_it_is_shared_and_its_parts_are_balanced(tmp_
 
 def test_flips_and_turns_give_the_eight_symmetries_and_masks_follow():
     image = torch.arange(16.0).view(4, 4)
-    images, keep = torch.stack([image, 2 * image]).expand(200, 2, 4, 4), torch.ones(200, 2, dtype=torch.bool)
-    seeds = np.arange(200, dtype=np.uint64)
-    out, masks = Augmentation(area=(1, 1), intensity=0)(images, seeds, keep, masks=image.long().expand(200, 4, 4))
+    images, seeds = torch.stack([image, 2 * image]).expand(200, 2, 4, 4), np.arange(200, dtype=np.uint64)
+    out, view = augmented(augment := Augmentation(area=(1, 1), intensity=0), images, seeds)
+    masks, window = view.of_masks(image.long().expand(200, 4, 4)), Window([(0, image.numpy(), None)], 0, 0, 4)
+    np.testing.assert_array_equal([window.turned(*turn).planes[0][1] for turn in augment.turns(seeds)], masks)
     symmetries = {tuple(side.rot90(k).flatten().tolist()) for side in (image, image.T) for k in range(4)}
     assert {tuple(mask.flatten().tolist()) for mask in masks} == symmetries
     torch.testing.assert_close(out, torch.stack([masks, 2 * masks], 1).float())
 
 
-def test_intensity_varies_by_channel_and_leaves_absent_planes_alone():
-    keep = torch.tensor([True, True, False]).expand(100, 3)
-    images = keep[..., None, None] * torch.ones(100, 3, 4, 4)
-    out = Augmentation(intensity=0.1)(images, np.arange(100, dtype=np.uint64), keep, size=2)[0][..., 0, 0]
-    assert not out[:, 2].any()
+def test_intensity_varies_by_channel():
+    seeds = np.arange(100, dtype=np.uint64)
+    out = augmented(Augmentation(intensity=0.1), torch.ones(100, 2, 4, 4), seeds, size=2)[0][..., 0, 0]
     assert 0.1 < (out[:, :2] - 1).abs().max() <= 0.2 and torch.corrcoef(out[:, :2].T)[0, 1].abs() < 0.3
 
 

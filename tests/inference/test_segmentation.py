@@ -14,6 +14,7 @@ from chvit.errors import InputError
 from chvit.inference.evaluation import evaluate
 from chvit.inference.outputs import embed, predict
 from chvit.inference.tiles import segment
+from chvit.models.base import Backbone
 from chvit.runs.trained import TrainedModel
 from chvit.training.supervised import train
 from tests.data.plates import make_blobs, make_plate, read_table, write_table
@@ -22,10 +23,10 @@ SMALL_ATTENTION = {"embed_dim": 16, "depth": 1, "num_heads": 1}
 SMALL_CNN = {"backbone_options": {"channels": (8, 8, 8, 8), "layers": (1, 1, 1, 1)}}
 
 
-class Threshold(nn.Module):
+class Threshold(Backbone):
     """Class 1 where a pixel is positive; with `rim`, wrong along the edge of whatever it is shown."""
 
-    segments = True
+    gives = "masks"
 
     def __init__(self, rim=0):
         super().__init__()
@@ -40,7 +41,7 @@ class Threshold(nn.Module):
 def tiled(backbone, image, overlap):
     model = TrainedModel(backbone, ["a"], {"mean": [0.0], "std": [1.0]}, {"img_size": 16}, ["0", "1"])
     with torch.no_grad():
-        return segment(model, Window([(0, image, None)], 0, 0, 16), True, overlap, 3)
+        return segment(model, model, Window([(0, image, None)], 0, 0, 16), True, overlap, 3)
 
 
 @given(st.integers(1, 70), st.integers(1, 70), st.sampled_from([0, 0.25, 0.6]))

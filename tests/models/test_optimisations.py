@@ -11,7 +11,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import chvit
 from chvit_kernels import use_backend
-from chvit_kernels.attention import reference
 from tests.models.common import golden_model, gradients
 from tests.proof import DEVICE
 
@@ -125,6 +124,23 @@ def test_compiling_with_drop_path_a_mask_and_names(fullgraph):
         close(*results, atol=1e-3, rtol=1e-3)
 
 
+def test_blocks_compiled_one_by_one_stay_compiled_in_evaluation():
+    torch.compiler.reset()
+    model, runs = chvit.hcs_channelvit_tiny(**TINY | {"depth": 4}, drop_path_rate=0.3), []
+
+    def backend(graph, _):
+        return lambda *inputs: runs.append(1) or graph(*inputs)
+
+    for block in model.blocks:
+        block.compile(backend=backend, fullgraph=True)
+    for _ in range(6):
+        model(torch.randn(4, 3, 8, 8))
+    with torch.no_grad():
+        for images in 4, 3:
+            model.eval()(torch.randn(images, 3, 8, 8))
+    assert len(runs) == 8 * 4
+
+
 @pytest.mark.kernel
 def test_training_through_triton_and_through_the_reference_gives_one_loss_curve(monkeypatch):
     start = chvit.channelvit_tiny(**TINY, num_classes=2, hcs="sample", drop_path_rate=0.1).to(DEVICE)
@@ -145,9 +161,7 @@ def test_training_through_triton_and_through_the_reference_gives_one_loss_curve(
         return torch.tensor(losses)
 
     fused, start.blocks.trim_last = curve("triton"), False
-    formula = lambda qkv, edges, most, scale, **_: reference.varlen_attention(qkv, edges, most, scale)  # noqa: E731
-    monkeypatch.setattr("chvit.models.layers.sequences.varlen_attention", formula)
-    close(fused, curve("torch"), atol=1e-4, rtol=0)
+    close(fused, curve("reference"), atol=1e-4, rtol=0)
     assert fused[-1] < 0.5 * fused[0]
 
 

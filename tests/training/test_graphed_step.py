@@ -1,56 +1,19 @@
-"""GraphedStep against an ordinary loop. Without a GPU, a tape of operators stands in for the CUDA graph."""
+"""GraphedStep against an ordinary loop."""
 
 import copy
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.autograd.graph import get_gradient_edge
 
 import chvit
-from chvit.training import graphed as fast
+from chvit.training import capture
+from chvit_kernels import BackendError
 from tests.models.common import golden_model
 from tests.proof import DEVICE
-
-
-class Tape(TorchDispatchMode):
-    """As a CUDA graph does, it freezes every Python value and every address, and replays on what they hold then."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.replays = [], 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        assert operator is not torch.ops.aten._local_scalar_dense.default, "a step read a value on the host"
-        result = operator(*args, **(kwargs or {}))
-        self.calls.append((operator, args, kwargs or {}, result))
-        return result
-
-    @torch.no_grad()
-    def replay(self):
-        self.replays += 1
-        for operator, args, kwargs, result in self.calls if self.replays > 1 else []:  # Recording ran it once.
-            for old, new in zip(pytree.tree_leaves(result), pytree.tree_leaves(operator(*args, **kwargs)), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.data.copy_(new)
-
-
-@pytest.fixture
-def captures(monkeypatch):
-    made, real = [], fast._capture
-
-    def capture(step, device):
-        made.append(device)
-        if device.type == "cuda":
-            return real(step, device)
-        with Tape() as tape:
-            loss = step()
-        return tape.replay, loss
-
-    monkeypatch.setattr(fast, "_can_capture", lambda _: True)
-    monkeypatch.setattr(fast, "_capture", capture)
-    return made
 
 
 @pytest.mark.kernel
@@ -59,7 +22,7 @@ def test_replays_follow_new_draws_new_batches_and_the_schedule(captures, images)
     model = golden_model(dtype=torch.float32, hcs="balanced").to(DEVICE).train()
     twin = copy.deepcopy(model)
     optimizer, plain = chvit.adamw(model, eps=1e-4), chvit.adamw(twin, eps=1e-4, fused=False)
-    step = chvit.GraphedStep(model, F.cross_entropy, optimizer, autocast=None, max_grad_norm=1.0)
+    step = chvit.GraphedStep(model, F.cross_entropy, optimizer, autocast=None, max_grad_norm=1.0, compile=False)
     for index in range(10):
         count = 2 if index == 6 else images  # An epoch's short last batch.
         x, labels = torch.randn(count, 6, 16, 16, device=DEVICE), torch.randint(32, (count,), device=DEVICE)
@@ -75,7 +38,8 @@ def test_replays_follow_new_draws_new_batches_and_the_schedule(captures, images)
         plain.step()
         torch.testing.assert_close(got, expected.detach(), atol=1e-4, rtol=0)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-4, rtol=0)
-    assert len(captures) == 1
+    # The short batch runs in the memory that the graph gave back, and the next full one is captured at once.
+    assert captures == ["record", "release", "record"] and step.captured
     assert optimizer.param_groups[0]["weight_decay"] == 5.0
 
 
@@ -97,3 +61,81 @@ def test_what_a_graph_cannot_hold_is_refused(monkeypatch):
     monkeypatch.setattr("chvit.models.layers.plan.capturing", lambda: True)
     with pytest.raises(RuntimeError, match="one layout for ever"):
         model(torch.randn(2, 6, 16, 16).double())
+
+
+def small_step(**settings):
+    model = golden_model(dtype=torch.float32, hcs="balanced", drop_path_rate=0.2).train()
+    loss = settings.pop("loss", F.cross_entropy)
+    step = chvit.GraphedStep(model, loss, chvit.adamw(model), autocast=None, **settings)
+    return model, step, (torch.randn(2, 6, 16, 16), torch.tensor([0, 1]))
+
+
+def test_warm_up_capture_and_replay_share_one_side_stream(monkeypatch):
+    cuda, streams, seen = mock.MagicMock(), ["default"], []
+
+    @contextmanager
+    def enter(stream):
+        streams.append(stream)
+        yield
+        streams.pop()
+
+    cuda.stream = enter
+    cuda.CUDAGraph().replay = lambda: seen.append(streams[-1])
+    monkeypatch.setattr(capture, "torch", mock.Mock(cuda=cuda, float32=torch.float32, float64=torch.float64))
+    monkeypatch.setattr(capture, "recorder_for", capture.Recorder)
+    monkeypatch.setattr("chvit.training.step.why_not_capturable", lambda _: None)
+    _, step, batch = small_step(loss=lambda *pair: seen.append(streams[-1]) or F.cross_entropy(*pair))
+    for _ in range(5):
+        step(*batch)
+    side, callers = cuda.Stream(), cuda.current_stream()
+    assert seen == [side] * 6  # three warm-ups, the capture and two replays
+    assert cuda.graph.call_args.kwargs["stream"] is side
+    assert side.wait_stream.call_args_list == [mock.call(callers)] * 5
+    assert callers.wait_stream.call_args_list == [mock.call(side)] * 5
+
+
+def test_a_capture_meets_no_autograd_node_of_an_earlier_output(captures):
+    nodes = []
+
+    def loss(features, labels):
+        nodes.append(get_gradient_edge(model.norm.weight).node)
+        return F.cross_entropy(features, labels)
+
+    model, step, batch = small_step(loss=loss)
+    earlier = model(batch[0])
+    for _ in range(4):
+        step(*batch)
+    assert earlier.requires_grad and captures == ["record"]
+    assert nodes[2] is nodes[0] and nodes[3] is not nodes[0]
+
+
+@pytest.mark.parametrize("cause", ["backend", "capture"])
+def test_what_cannot_be_captured_trains_on_with_one_warning(monkeypatch, caplog, cause):
+    recorder = mock.MagicMock()
+    recorder.on_stream().__exit__.return_value = False
+    recorder.record.side_effect = BackendError("not permitted when stream is capturing")
+    monkeypatch.setattr(capture, "recorder_for", lambda _: recorder)
+    reason = "attention reads its lengths" if cause == "backend" else None
+    monkeypatch.setattr("chvit.training.step.why_not_capturable", lambda ran: ran["varlen_attention"] and reason)
+    _, step, batch = small_step()
+    losses = [step(*batch).item() for _ in range(12)]
+    assert losses[-1] < losses[0] and not step.captured and step.settled
+    (warning,) = caplog.messages
+    assert (reason or "not permitted") in warning and recorder.record.call_count == (cause == "capture")
+
+
+def test_what_cannot_be_compiled_trains_on_with_one_warning(caplog):
+    def loss(features, labels):
+        torch._dynamo.graph_break()
+        return F.cross_entropy(features, labels)
+
+    model, step, batch = small_step(loss=loss, compile=True)
+    before = model.norm.weight.clone()
+    step(*batch), step(*batch)
+    assert not step.compiled and not torch.equal(model.norm.weight, before)
+    assert [message for message in caplog.messages if "cannot be compiled" in message] == caplog.messages[-1:]
+    _, step, batch = small_step(loss=lambda features, labels: features[:, :3] @ labels, compile=True)
+    with pytest.raises(
+        RuntimeError, match=r"size mismatch|same dtype|scalar type"
+    ):  # A fault of the user's is no compiler's.
+        step(*batch)

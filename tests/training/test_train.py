@@ -21,12 +21,13 @@ from chvit.errors import InputError
 from chvit.inference.evaluation import evaluate
 from chvit.inference.outputs import embed
 from chvit.options import read_config
-from chvit.runs.folder import open_run
-from chvit.training import schedules
+from chvit.runs import schedules
+from chvit.runs.schedules import default_batch_size
 from chvit.training.config import RunConfig, TrainConfig
 from chvit.training.loop import DivergedError, fit
 from chvit.training.objectives.base import Objective
 from chvit.training.prepare import prepare
+from chvit.training.resuming import open_run
 from chvit.training.supervised import train
 from tests.data.plates import TINY, TINY_FLAGS, make_plate, plate_pixels, read_table, write_table
 
@@ -265,19 +266,19 @@ def test_another_objective_runs_on_the_same_loop(tmp_path, plate):
             self.guess = torch.nn.Parameter(torch.ones(3))
             self.register_buffer("steps", torch.zeros(()))
 
-        def forward(self, batch, progress):
-            return {"loss": (batch.images(data.statistics.table(), 16).mean((2, 3)) - self.guess).square().mean()}
+        def prepare(self, batch, progress):
+            return batch.images(data.statistics.table(), 16)
 
-        def make_optimizer(self):
-            return torch.optim.SGD(self.parameters(), momentum=0.5)
+        def forward(self, images):
+            return {"loss": (images.mean((2, 3)) - self.guess).square().mean()}
 
-        def after_step(self, progress):
+        def after_step(self, outputs, progress):
             self.steps += 1
 
         def save(self, path):
             path.touch()
 
-    options = {"epochs": 5, "batch_size": 8, "lr": 0.5, "resume": True, "accelerator": "cpu"}
+    options = {"epochs": 5, "batch_size": 8, "lr": 0.2, "resume": True, "accelerator": "cpu"}
     run, config = open_run(RunConfig, tmp_path / "run", None, options)
     data = prepare(plate[1], config)
     with pytest.raises(Stop):
@@ -294,7 +295,7 @@ def test_the_papers_schedule_and_its_scaling():
 
     assert [rate(54), rate(110), rate(1099)] == pytest.approx([2.5e-4, 5e-4, 1e-6])
     assert rate(604) > (5e-4 + 1e-6) / 2 > rate(605)
-    assert [schedules.default_batch_size(n) for n in (5, 100, 1000, 4096, 10**6)] == [5, 16, 32, 256, 256]
+    assert [default_batch_size(n) for n in (5, 100, 1000, 4096, 10**6)] == [5, 16, 32, 256, 256]
     assert [schedules.default_learning_rate(n) for n in (16, 256, 1024)] == pytest.approx([1.25e-4, 5e-4, 2e-3])
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from chvit.cli.demo.scene import CHANNELS, CLASSES, CROP, Crops
 from chvit.models.channelvit.model import ChannelVisionTransformer
-from chvit.training.graphed import adamw
+from chvit.training.graphed import ModelStep
+from chvit.training.step import adamw
 
 STEPS = 2000
 _BATCH, _RATE = 128, 5e-3
@@ -34,18 +35,18 @@ def train(
     model: ChannelVisionTransformer, crops: Crops, steps: int, seed: int, on_step: Callable[[], None] = lambda: None
 ) -> None:
     """AdamW with a warm-up and a cosine. Runs of one seed see the same batches."""
-    device, optimizer = model.pos_embed.device, adamw(model, _RATE, weight_decay=0.05)
+    optimizer = adamw(model, _RATE, weight_decay=0.05)
+
+    def loss(features: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(model.head(features), labels, label_smoothing=0.1)
+
+    take_step = ModelStep(model, loss, optimizer, autocast=None, max_grad_norm=1.0)
     generator = torch.Generator().manual_seed(seed)
     model.train()
     for step in range(steps):
         for group in optimizer.param_groups:
             group["lr"] = _RATE * min(1, (step + 1) / (0.05 * steps)) * (1 + math.cos(math.pi * step / steps)) / 2
-        images, labels = _batch(crops, generator)
-        loss = F.cross_entropy(model.head(model(images.to(device))), labels.to(device), label_smoothing=0.1)
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        take_step(*_batch(crops, generator))
         on_step()
 
 

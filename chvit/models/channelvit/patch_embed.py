@@ -1,24 +1,34 @@
 """ChannelViT's patch embedding: one filter for all channels, and an embedding for each."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from chvit.errors import InputError
+from chvit.models.layers.calls import ExtraTokens, Group, Parser
+from chvit.models.layers.encoder import is_plain
+from chvit.models.layers.intake import Normaliser, Sampler
+from chvit.models.layers.plan import make_plan
+from chvit.sampling import sample_channels
 from chvit_kernels import patch_embed
 from chvit_kernels.patch_embed.layout import Planes
-from chvit_kernels.patch_embed.op import RAW_DTYPES
-
-LAYOUTS = ("channelvit", "hcs")
+from chvit_kernels.patch_embed.reference import embed_with
 
 
-class PatchEmbedPerChannel(nn.Module):
+class PatchEmbedPerChannel(Sampler, Normaliser):
     """`layout` says how the state dict stores the channel embedding: as in the official `channelvit_*` models,
-    [1, D, C, 1, 1], or as in the `hcs_channelvit_*` ones, an `nn.Embedding`. Either loads both."""
+    [1, D, C, 1, 1], or as in the `hcs_channelvit_*` ones, an `nn.Embedding`. Either loads both.
 
+    With `untied`, each channel has a filter, and `proj.weight` is [D, C, 1, P, P]; a tied one loads as C copies.
+    With `mean_embedding`, every channel gets the mean of the embeddings.
+    """
+
+    proj: Any
     channel_embed: Any
+    untied = mean_embedding = False
 
     def __init__(
         self,
@@ -29,44 +39,82 @@ class PatchEmbedPerChannel(nn.Module):
         layout: str,
         pixel_mean: Sequence[float] | None = None,
         pixel_std: Sequence[float] | None = None,
+        untied: bool = False,
+        mean_embedding: bool = False,
     ) -> None:
         super().__init__()
-        if layout not in LAYOUTS:
+        if layout not in ("channelvit", "hcs"):
             raise InputError(f"layout is {layout!r}; it needs 'channelvit' or 'hcs'")
         self.img_size, self.patch_size, self.layout = img_size, patch_size, layout
+        self.untied, self.mean_embedding = untied, mean_embedding
         self.num_patches = (img_size // patch_size) ** 2 * in_chans
-        self.proj = nn.Conv3d(1, embed_dim, (1, patch_size, patch_size), stride=(1, patch_size, patch_size))
+        window = (1, patch_size, patch_size)
+        self.proj = nn.Conv3d(in_chans if untied else 1, embed_dim, window, stride=window)
+        if untied:  # Each filter is drawn as the tied one is.
+            for parameter in self.proj.parameters():
+                nn.init.uniform_(parameter, -1 / patch_size, 1 / patch_size)
         if layout == "hcs":
             self.channel_embed = nn.Embedding(in_chans, embed_dim)
         else:
             self.channel_embed = nn.Parameter(torch.empty(1, embed_dim, in_chans, 1, 1))
         nn.init.trunc_normal_(self.channel_embed.weight if layout == "hcs" else self.channel_embed, std=0.02)
-        self.statistics = _statistics(pixel_mean, pixel_std, in_chans)
-        # Kept as the bits of float32, which `model.half()` would round if they were stored as floats.
-        bits = None if self.statistics is None else torch.tensor(self.statistics, dtype=torch.float32).view(torch.int32)
-        self.register_buffer("statistics_bits", bits, persistent=False)
+        self._set_statistics(pixel_mean, pixel_std, in_chans)
 
     def embeddings(self) -> Tensor:
         """The channel embeddings as [C, D], whatever the layout."""
-        return self.channel_embed.weight if self.layout == "hcs" else self.channel_embed[0, :, :, 0, 0].T
+        if self.layout != "hcs":
+            table = self.channel_embed[0, :, :, 0, 0].T
+        elif is_plain(self.channel_embed, nn.Embedding):
+            table = self.channel_embed.weight
+        else:
+            weight = self.channel_embed.weight
+            table = self.channel_embed(torch.arange(len(weight), device=weight.device))
+        return table.mean(0).repeat(len(table), 1) if self.mean_embedding else table
 
-    def normalisation(self, images: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """The mean and std per channel id, if the model has them."""
-        if isinstance(self.statistics_bits, Tensor):
-            mean, std = self.statistics_bits.view(torch.float32)
-            return mean, std
-        if images.dtype in RAW_DTYPES:
-            raise InputError(
-                f"x is {images.dtype}; it needs normalised floating-point pixels, "
-                "or a model built with pixel_mean and pixel_std"
-            )
-        return None, None
+    def forward(self, x: Tensor, extra_tokens: ExtraTokens = None, **packing: Any) -> Any:
+        """`packed`, as the model calls it; or the official call, [B, m, H, W] -> [B, mN, D] with no positions.
 
-    def forward(self, images: Tensor, planes: Planes, positions: Tensor, cls_token: Tensor) -> Tensor:
-        mean, std = self.normalisation(images)
-        weight, bias = self.proj.weight[:, 0, 0], self.proj.bias
-        assert bias is not None
-        return patch_embed(images, planes, weight, bias, self.embeddings(), positions, cls_token, mean=mean, std=std)
+        In the "hcs" layout the official call samples channels in training, and gives the tokens and m.
+        """
+        if packing:
+            return self.packed(x, **packing)
+        table = self.embeddings()
+        # The result is dense, so one draw serves the whole batch.
+        draw = partial(sample_channels, mode="batch") if self.sampling and self.layout == "hcs" else None
+        group: Group = Parser(len(table), None, self.patch_size, table, draw).parse(x, extra_tokens).groups[0]
+        patches = (x.shape[2] // self.patch_size) * (x.shape[3] // self.patch_size)
+        plan = make_plan(group.keep, group.ids, None, len(table), patches, 0, x.device)
+        nothing = table.new_zeros(patches, table.shape[1])
+        rows = self.packed(x, Planes(plan.table, plan.starts), nothing, nothing[0])
+        kept = len(plan.table) // len(x) if len(x) else x.shape[1]
+        tokens = rows.unflatten(0, (len(x), 1 + kept * patches))[:, 1:]
+        return (tokens, kept) if self.layout == "hcs" else tokens
+
+    def packed(
+        self,
+        x: Tensor,
+        planes: Planes,
+        positions: Tensor,
+        cls_token: Tensor,
+        statistics: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        """The packed tokens [T, D] of the planned planes. `statistics` replace the model's mean and std."""
+        mean, std = statistics or self.normalisation(x)
+        rest = self.embeddings(), positions, cls_token
+        if self.untied or not is_plain(self.proj, nn.Conv3d) or self.proj.bias is None:
+            return embed_with(self._project, x, planes, *rest, mean=mean, std=std)
+        return patch_embed(x, planes, self.proj.weight[:, 0, 0], self.proj.bias, *rest, mean=mean, std=std)
+
+    def _project(self, pixels: Tensor, ids: Tensor) -> Tensor:
+        """Planes [K, H, W] of the channels `ids` [K] -> [K, N, D], where no kernel can stand in for `proj`."""
+        pixels = pixels.to(next(self.proj.parameters()).dtype)
+        if not self.untied:
+            return self.proj(pixels[:, None, None]).flatten(2).mT
+        if type(self.proj) is not nn.Conv3d:
+            raise InputError("an untied patch filter takes no adapter; train patch_embed.proj itself, or leave it out")
+        size = self.patch_size
+        patches = pixels.unfold(1, size, size).unfold(2, size, size).flatten(3).flatten(1, 2)
+        return patches @ self.proj.weight.flatten(2).permute(1, 2, 0).index_select(0, ids) + self.proj.bias
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         plain, nested = prefix + "channel_embed", prefix + "channel_embed.weight"
@@ -74,22 +122,7 @@ class PatchEmbedPerChannel(nn.Module):
             state_dict[nested] = state_dict.pop(plain)[0, :, :, 0, 0].T.contiguous()
         elif self.layout != "hcs" and nested in state_dict and plain not in state_dict:
             state_dict[plain] = state_dict.pop(nested).T.contiguous()[None, :, :, None, None]
+        weight = state_dict.get(key := prefix + "proj.weight")
+        if self.untied and weight is not None and weight.dim() == 5 and weight.shape[1] == 1:
+            state_dict[key] = weight.repeat(1, self.proj.in_channels, 1, 1, 1)
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-def _statistics(mean: Sequence[float] | None, std: Sequence[float] | None, channels: int) -> list[list[float]] | None:
-    if mean is None and std is None:
-        return None
-    values = []
-    for name, given in ("pixel_mean", mean), ("pixel_std", std):
-        row = None if given is None else torch.as_tensor(given, dtype=torch.float64, device="cpu")
-        if (
-            row is None
-            or row.shape != (channels,)
-            or not row.isfinite().all()
-            or (name == "pixel_std" and row.min() <= 0)
-        ):
-            kind = "positive" if name == "pixel_std" else "finite"
-            raise InputError(f"{name} is {given}; it needs {channels} {kind} numbers, one for each of in_chans")
-        values.append(row.tolist())
-    return values

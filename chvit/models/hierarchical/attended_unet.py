@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from chvit.models.hierarchical.base import block_options, config_of
 from chvit.models.hierarchical.patches import PatchAttention
 from chvit.models.hierarchical.scale_block import Patches
 from chvit.models.hierarchical.scale_tokens import ScaleTokenizer
@@ -43,7 +42,6 @@ class HierarchicalUNet(UNet):
         attn_drop_rate: float = 0.0,
         drop_path_rate: float = 0.0,
     ) -> None:
-        config = config_of(locals())
         super().__init__(
             num_classes,
             in_chans,
@@ -54,8 +52,8 @@ class HierarchicalUNet(UNet):
             freeze_backbone=freeze_backbone,
             backbone_options=backbone_options,
         )
-        self.config = config
-        block, patch_depth = block_options(config), depth if patch_depth is None else patch_depth
+        self._record(locals(), "pretrained")
+        block, patch_depth = self._block_options(), depth if patch_depth is None else patch_depth
         grid, channels = [side // PATCH for side in height_and_width(img_size)], self.channels[2:]
         self.tokenizer = ScaleTokenizer(channels, embed_dim, scales)
         self.scale_blocks = Encoder.build(embed_dim, depth, num_heads, **block)

@@ -5,14 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from chvit.models.channelvit.model import ExtraTokens, Images
-from chvit.models.hierarchical.base import BackboneClassifier, block_options
+from chvit.models.hierarchical.base import CnnClassifier
 from chvit.models.hierarchical.patches import PatchAttention
-from chvit.models.hierarchical.stages import PATCH, ImageSize, check_images
-from chvit.models.layers.dense import FixedChannels
+from chvit.models.hierarchical.stages import ImageSize, check_images
+from chvit.models.layers.calls import ExtraTokens, Images
 
 
-class ConvClassifier(FixedChannels, BackboneClassifier):
+class ConvClassifier(CnnClassifier):
     """The CNN alone: a linear head on the mean of its last stage. The keywords are `HierarchicalTransformer`'s.
 
     It is the ChannelViT paper's ResNet baseline too. So it takes ChannelViT's call forms, and treats absent channels,
@@ -42,18 +41,16 @@ class ConvClassifier(FixedChannels, BackboneClassifier):
         """Logits [B, K]; with `num_classes=0`, the features. `selection` is `channels=` and `mask=`."""
         return self.head(self.forward_features(x, extra_tokens, **selection))
 
-    def forward_features(
+    def forward_features(  # type: ignore[override]
         self, x: Images, extra_tokens: ExtraTokens = None, *, channels: Any = None, mask: Any = None
     ) -> Tensor:
         if isinstance(x, Tensor) and not extra_tokens and channels is None:
             check_images(x, self.in_chans)
-        batches = self._batches(x, extra_tokens, channels, mask, PATCH)
-        for part in batches.parts:
-            check_images(part.x, self.in_chans)
-        return batches.merge([self.backbone(self._mixed(part))[-1].mean((2, 3)) for part in batches.parts])
+        call = self._parse(x, extra_tokens, channels=channels, mask=mask)
+        return call.merge([self.backbone(self._mixed(group))[-1].mean((2, 3)) for group in call.groups])
 
 
-class HybridViT(BackboneClassifier):
+class HybridViT(CnnClassifier):
     """A ViT whose tokens are the cells of the CNN's last stage. The keywords are `HierarchicalTransformer`'s."""
 
     def __init__(
@@ -77,9 +74,9 @@ class HybridViT(BackboneClassifier):
     ) -> None:
         super().__init__(locals())
         self.projection = nn.Linear(self.backbone.channels[-1], embed_dim)
-        self.patch_attention = PatchAttention(self.grid, embed_dim, depth, num_heads, **block_options(self.config))
+        self.patch_attention = PatchAttention(self.grid, embed_dim, depth, num_heads, **self._block_options())
         self.add_head(embed_dim, num_classes)
 
-    def forward_features(self, x: Tensor) -> Tensor:
+    def forward_features(self, x: Tensor) -> Tensor:  # type: ignore[override]
         last = self.backbone(x)[-1]
         return self.patch_attention(self.projection(last.flatten(2).mT), last.shape[2:])

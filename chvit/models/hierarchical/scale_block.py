@@ -34,6 +34,9 @@ class Patches(NamedTuple):
     def attend_first(self, q: Tensor, kv: Tensor, scale: float) -> Tensor:
         return first_token_attention(q, self._by_patch(kv), scale=scale)
 
+    def batches(self, rows: Tensor) -> list[Tensor]:
+        return [self._by_patch(rows)]
+
     def _by_patch(self, rows: Tensor) -> Tensor:
         return rows.unflatten(0, (self.images * self.patches, self.tokens))
 
@@ -56,9 +59,5 @@ class ScaleBlock(Block):
             raise InputError(f"the tokens have shape {list(tokens.shape)}; the block needs [B, ..., S, {self.dim}]")
         patches = Patches(tokens.shape[0], math.prod(tokens.shape[1:-2]), tokens.shape[-2])
         rows = tokens.flatten(0, -2).to(torch.promote_types(tokens.dtype, torch.float32))
-        owners = patches.image_of_row(rows) if self.training and self.drop_path_rate else None
-        owners = patches.first(owners) if first_only and owners is not None else owners
-        for_attention, for_mlp = self.draw_scales(patches.images, owners, rows)
-        rows, branch = super().forward(rows, sequences=patches, scales=(None, for_attention), first_only=first_only)
-        rows = rows + (branch if for_mlp is None else branch * for_mlp[:, None])
+        rows = self.alone(rows, patches, first_only)
         return rows.to(tokens.dtype).unflatten(0, tokens.shape[: -2 if first_only else -1])

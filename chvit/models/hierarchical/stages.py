@@ -48,7 +48,7 @@ def default_zoom(img_size: ImageSize) -> int:
     return 4 if max(height_and_width(img_size)) == PATCH else 1
 
 
-class Backbone(nn.Module):
+class Stages(nn.Module):
     """Images [B, C, H, W] -> four feature maps, finest first, of `channels` channels.
 
     `cnn` is a timm name, built with `options`; or a module that returns a list of feature maps with those four among

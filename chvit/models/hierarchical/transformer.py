@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from chvit.models.hierarchical.base import BackboneClassifier, block_options
+from chvit.models.hierarchical.base import CnnClassifier
 from chvit.models.hierarchical.patches import PatchAttention
 from chvit.models.hierarchical.scale_block import Patches
 from chvit.models.hierarchical.scale_tokens import ScaleTokenizer
@@ -12,7 +12,7 @@ from chvit.models.hierarchical.stages import ImageSize
 from chvit.models.layers.encoder import Encoder
 
 
-class HierarchicalTransformer(BackboneClassifier):
+class HierarchicalTransformer(CnnClassifier):
     """A CNN, `depth` blocks of attention within each patch, then attention across patches: images -> logits [B, K].
 
     `backbone` is a timm name, built with `backbone_options`, or a module that returns feature maps at strides 4, 8, 16
@@ -44,7 +44,7 @@ class HierarchicalTransformer(BackboneClassifier):
         drop_path_rate: float = 0.0,
     ) -> None:
         super().__init__(locals())
-        block, patch_depth = block_options(self.config), depth if patch_depth is None else patch_depth
+        block, patch_depth = self._block_options(), depth if patch_depth is None else patch_depth
         self.tokenizer = ScaleTokenizer(self.backbone.channels, embed_dim, scales)
         self.scale_blocks = Encoder.build(embed_dim, depth, num_heads, **block)
         self.scale_norm = nn.Identity()  # The Encoder ends in a norm, and this model has none here.
@@ -58,6 +58,6 @@ class HierarchicalTransformer(BackboneClassifier):
         first = self.scale_blocks(tokens.flatten(0, 2), patches, self.scale_norm, first_only=True)
         return first.to(tokens.dtype).unflatten(0, tokens.shape[:2])
 
-    def forward_features(self, x: Tensor) -> Tensor:
+    def forward_features(self, x: Tensor) -> Tensor:  # type: ignore[override]
         maps = self.backbone(x)
         return self.patch_attention(self.attend_scales(maps), maps[-1].shape[2:])

@@ -5,10 +5,11 @@ stream, and its last branch, which is still to be added. Parameter names are tho
 """
 
 import contextlib
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,8 @@ from chvit_kernels import add_layer_norm, use_backend
 from chvit_kernels.backends import current_backend
 
 NormLayer = Callable[[int], nn.Module]
+Scales = tuple[Tensor | None, Tensor | None]
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def init_linear(module: nn.Module) -> None:
@@ -33,16 +36,17 @@ def init_linear(module: nn.Module) -> None:
 
 def add_norm(norm: nn.Module, branch: Tensor | None, stream: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     """`norm(stream + scale * branch)` in the dtype of the norm's weights or of autocast, and that sum."""
-    if branch is not None and type(norm) is nn.LayerNorm and norm.bias is not None and not _hooked(norm):
+    if branch is not None and is_plain(norm, nn.LayerNorm) and norm.bias is not None:
         return add_layer_norm(branch, stream, norm.weight, norm.bias, eps=norm.eps, scale=scale)
     if branch is not None:
         stream = stream + (branch if scale is None else branch * scale[:, None])
     return norm(stream.to(next(norm.parameters(), stream).dtype)), stream
 
 
-def _hooked(module: nn.Module) -> bool:
-    """A module that someone listens to is called as it is, not fused away."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+def is_plain(module: nn.Module, kind: type[Module]) -> TypeGuard[Module]:
+    """Whether a kernel may stand in for `module`. One with a hook, an adapter or its own `forward` gets called."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return type(module) is kind and not hooked and "forward" not in module.__dict__
 
 
 class Attention(nn.Module):
@@ -59,25 +63,36 @@ class Attention(nn.Module):
         self.proj = nn.Linear(dim, dim)
         self.proj_drop = nn.Dropout(proj_drop)
 
-    def forward(self, x: Tensor, sequences: Sequences, first_only: bool = False) -> Tensor:
+    def forward(self, x: Tensor, sequences: Sequences | None = None, first_only: bool = False) -> Any:
+        """`packed`, as the model calls it; or the official call, [B, L, D] -> its output and its attention maps."""
+        if sequences is not None:
+            return self.packed(x, sequences, first_only)
+        out, maps = self._with_maps(self.qkv(x))
+        return self.proj_drop(self.proj(out)), maps
+
+    def packed(self, x: Tensor, sequences: Sequences, first_only: bool) -> Tensor:
         """[T, D] -> [T, D], or [B, D] for the first row of each sequence."""
         heads, dim = (self.num_heads, self.head_dim), x.shape[1]
-        dropout = self.attn_drop.p if self.attn_drop.training else 0.0
-        # An adapter such as LoRA wraps qkv, and its weight alone would not be the whole of it.
-        if first_only and dropout == 0 and type(self.qkv) is nn.Linear and not _hooked(self.qkv):
+        fused = is_plain(self.attn_drop, nn.Dropout) or is_plain(self.attn_drop, nn.Identity)
+        dropout = getattr(self.attn_drop, "p", 0.0) if self.attn_drop.training else 0.0
+        if fused and first_only and dropout == 0 and is_plain(self.qkv, nn.Linear):
             q_weight, kv_weight = self.qkv.weight.split([dim, 2 * dim])
             q_bias, kv_bias = (None, None) if self.qkv.bias is None else self.qkv.bias.split([dim, 2 * dim])
             q = F.linear(sequences.first(x), q_weight, q_bias).unflatten(1, heads)
             out = sequences.attend_first(q, F.linear(x, kv_weight, kv_bias).unflatten(1, (2, *heads)), self.scale)
-        else:
-            out = sequences.attend(self.qkv(x).unflatten(1, (3, *heads)), self.scale, dropout)
-            out = sequences.first(out) if first_only else out
-        return self.proj_drop(self.proj(out.flatten(1)))
+            return self.proj_drop(self.proj(out.flatten(1)))
+        if fused:
+            out = sequences.attend(self.qkv(x).unflatten(1, (3, *heads)), self.scale, dropout).flatten(1)
+        else:  # A hook on `attn_drop` is how users of the official model read its attention maps.
+            out = torch.cat([self._with_maps(qkv)[0].flatten(0, 1) for qkv in sequences.batches(self.qkv(x))])
+            out = F.pad(out, (0, 0, 0, x.shape[0] - out.shape[0]))
+        return self.proj_drop(self.proj(sequences.first(out) if first_only else out))
 
-    def weights(self, x: Tensor) -> Tensor:
-        """The attention maps of dense input: [..., L, D] -> [..., H, L, L]."""
-        q, k, _ = self.qkv(x).unflatten(-1, (3, self.num_heads, self.head_dim)).transpose(-4, -2).unbind(-3)
-        return self.attn_drop((q @ k.mT * self.scale).softmax(-1))
+    def _with_maps(self, qkv: Tensor) -> tuple[Tensor, Tensor]:
+        """[..., L, 3D] -> [..., L, D], and the maps [..., H, L, L]."""
+        q, k, v = qkv.unflatten(-1, (3, self.num_heads, -1)).transpose(-4, -2).unbind(-3)
+        maps = self.attn_drop((q @ k.mT * self.scale).softmax(-1))
+        return (maps @ v).transpose(-3, -2).flatten(-2), maps
 
 
 class Mlp(nn.Module):
@@ -101,6 +116,23 @@ class LayerScale(nn.Module):
         return x * self.gamma.to(x.dtype)
 
 
+class DropPath(nn.Module):
+    """Holds a block's rate of stochastic depth. Alone, it drops whole images of [B, ...], as the official one does."""
+
+    def __init__(self, drop_prob: float) -> None:
+        super().__init__()
+        self.drop_prob = drop_prob
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * F.dropout(x.new_ones(x.shape[:1] + (1,) * (x.dim() - 1)), self.drop_prob, self.training)
+
+
+def draw_drop_path(rates: list[float], images: int, device: torch.device) -> Tensor:
+    """[images, R]: for each image and branch, 0 with the branch's rate, else 1 / (1 - rate)."""
+    draws = torch.rand(len(rates), images, device=device, dtype=torch.float32)
+    return torch.stack([(own >= rate) / (1 - rate) for own, rate in zip(draws, rates, strict=True)], 1)
+
+
 class Block(nn.Module):
     def __init__(
         self,
@@ -116,13 +148,27 @@ class Block(nn.Module):
         layer_scale: float | None = None,
     ) -> None:
         super().__init__()
-        self.drop_path_rate = drop_path
         self.norm1 = norm_layer(dim)
         self.attn = Attention(dim, num_heads, qkv_bias, qk_scale, attn_drop, drop)
         self.ls1 = nn.Identity() if layer_scale is None else LayerScale(dim, layer_scale)
+        self.drop_path: nn.Module = DropPath(drop_path)
         self.norm2 = norm_layer(dim)
         self.mlp = Mlp(dim, int(dim * mlp_ratio), drop)
         self.ls2 = nn.Identity() if layer_scale is None else LayerScale(dim, layer_scale)
+
+    @property
+    def drop_path_rate(self) -> float:
+        return getattr(self.drop_path, "drop_prob", None) or 0.0
+
+    @drop_path_rate.setter
+    def drop_path_rate(self, rate: float) -> None:
+        self.drop_path = DropPath(rate).train(self.training)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a pickle of version 0.1.0, the rate is a plain number."""
+        super().__setstate__(state)
+        if "drop_path_rate" in state:
+            self.drop_path_rate = vars(self).pop("drop_path_rate")
 
     def forward(
         self,
@@ -131,36 +177,40 @@ class Block(nn.Module):
         *,
         sequences: Sequences | None = None,
         branch: Tensor | None = None,
-        scales: tuple[Tensor | None, Tensor | None] = (None, None),
+        scales: Scales = (None, None),
         first_only: bool = False,
     ) -> Any:
-        """With `sequences`: the stream [T, D] and the branch still to add -> the same two, one block on.
+        """`packed`, as the model calls it; or the official call, [B, L, D] -> [B, L, D] or its attention maps."""
+        if sequences is not None:
+            return self.packed(x, sequences, branch, scales, first_only)
+        if return_attention:
+            return self.attn(self.norm1(x))[1]
+        return self.alone(x.flatten(0, 1), Packed.equal(x.shape[0], x.shape[1], x.device)).view(x.shape)
+
+    def packed(
+        self, stream: Tensor, sequences: Sequences, branch: Tensor | None, scales: Scales, first_only: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The stream [T, D] and the branch still to add -> the same two, one block on; [B, D] with `first_only`.
 
         `scales` holds the drop-path factors per row of the incoming branch and of this block's attention.
-        Without `sequences` it is the official block: [B, L, D] -> [B, L, D], or its attention maps.
         """
-        if sequences is None:
-            return self.attn.weights(self.norm1(x)) if return_attention else self._dense(x)
-        normed, x = add_norm(self.norm1, branch, x, scales[0])
-        attended = self.ls1(self.attn(normed, sequences, first_only))
-        normed, x = add_norm(self.norm2, attended, sequences.first(x) if first_only else x, scales[1])
-        return x, self.ls2(self.mlp(normed))
+        normed, stream = add_norm(self.norm1, branch, stream, scales[0])
+        attended = self.ls1(self.attn(normed, sequences=sequences, first_only=first_only))
+        normed, stream = add_norm(self.norm2, attended, sequences.first(stream) if first_only else stream, scales[1])
+        return stream, self.ls2(self._mix(normed, sequences))
 
-    def draw_scales(
-        self, images: int, image_of_row: Tensor | None, like: Tensor
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Drop-path factors per row, for the attention and for the MLP."""
-        if image_of_row is None or self.drop_path_rate == 0 or not self.training:
-            return None, None
-        kept = torch.rand(2, images, device=like.device, dtype=torch.float32) >= self.drop_path_rate
-        factors = (kept.to(like.dtype) / (1 - self.drop_path_rate)).index_select(1, image_of_row)
-        return factors[0], factors[1]
+    def _mix(self, rows: Tensor, sequences: Any) -> Tensor:
+        return self.mlp(rows)
 
-    def _dense(self, x: Tensor) -> Tensor:
-        rows, sequences = x.flatten(0, 1), Packed.equal(x.shape[0], x.shape[1], x.device)
-        for_attention, for_mlp = self.draw_scales(x.shape[0], sequences.image_of_row(rows), rows)
-        rows, branch = self.forward(rows, sequences=sequences, scales=(None, for_attention))
-        return (rows + (branch if for_mlp is None else branch * for_mlp[:, None])).view(x.shape)
+    def alone(self, rows: Tensor, sequences: Sequences, first_only: bool = False) -> Tensor:
+        """The whole block outside an Encoder, drop-path included: [T, D] -> [T, D], or [B, D] with `first_only`."""
+        for_attention = for_mlp = None
+        if self.drop_path.training and self.drop_path_rate:
+            factors = draw_drop_path([self.drop_path_rate] * 2, sequences.images, rows.device).to(rows.dtype)
+            owners = sequences.image_of_row(rows)
+            for_attention, for_mlp = factors.T.index_select(1, sequences.first(owners) if first_only else owners)
+        rows, branch = self.packed(rows, sequences, None, (None, for_attention), first_only)
+        return rows + (branch if for_mlp is None else branch * for_mlp[:, None])
 
 
 class Encoder(nn.ModuleList):
@@ -171,8 +221,10 @@ class Encoder(nn.ModuleList):
     trim_last = True
 
     @classmethod
-    def build(cls, dim: int, depth: int, num_heads: int, drop_path_rate: float = 0.0, **block: Any) -> "Encoder":
-        """`block` holds further keywords of `Block`. The drop-path rate rises linearly over the blocks."""
+    def build(
+        cls, dim: int, depth: int, num_heads: int, drop_path_rate: float = 0.0, kind: type[Block] = Block, **block: Any
+    ) -> "Encoder":
+        """`block` holds further keywords of `kind`. The drop-path rate rises linearly over the blocks."""
         if depth < 1:
             raise InputError(f"depth is {depth}; it needs to be 1 or more")
         if not 0 <= drop_path_rate < 1:
@@ -180,24 +232,51 @@ class Encoder(nn.ModuleList):
         if block.get("attn_drop"):
             warnings.warn("with attn_drop_rate > 0, attention trains on the torch backend, not fused", stacklevel=3)
         rates = [drop_path_rate * index / max(depth - 1, 1) for index in range(depth)]
-        return cls(Block(dim, num_heads, drop_path=rate, **block) for rate in rates).apply(init_linear)
+        return cls(kind(dim, num_heads, drop_path=rate, **block) for rate in rates).apply(init_linear)
 
-    def forward(self, tokens: Tensor, sequences: Sequences, norm: nn.Module, first_only: bool = False) -> Tensor:
+    def drop_path_rates(self) -> list[float]:
+        """The rates in force, for each block's attention and MLP in turn; none where all are 0."""
+        paths = [getattr(block, "drop_path", self) for block in self]
+        rates = [(getattr(path, "drop_prob", None) or 0.0) if path.training else 0.0 for path in paths]
+        return [rate for rate in rates for _ in range(2)] if any(rates) else []
+
+    def forward(
+        self,
+        tokens: Tensor,
+        sequences: Sequences,
+        norm: nn.Module,
+        first_only: bool = False,
+        drop_path: Tensor | None = None,
+    ) -> Tensor:
         """`norm` of the last block's output: [T, D], or [B, D] for the first row of each sequence."""
-        return self.last_outputs(tokens, sequences, norm, 1, first_only)[0]
+        return self.last_outputs(tokens, sequences, norm, 1, first_only, drop_path)[0]
 
     def last_outputs(
-        self, tokens: Tensor, sequences: Sequences, norm: nn.Module, count: int, first_only: bool = False
+        self,
+        tokens: Tensor,
+        sequences: Sequences,
+        norm: nn.Module,
+        count: int,
+        first_only: bool = False,
+        drop_path: Tensor | None = None,
     ) -> list[Tensor]:
-        """`norm` of the outputs of the last `count` blocks, in the dtype of `tokens`, or of the norm if narrower."""
+        """`norm` of the outputs of the last `count` blocks, in the dtype of `tokens`, or of the norm if narrower.
+
+        `drop_path` [images, 2 * depth] holds the factor of each branch. Without it, training draws them.
+        """
         stream = tokens.to(torch.promote_types(tokens.dtype, torch.float32))
-        dropping = any(block.training and block.drop_path_rate for block in self)
-        image_of_row = sequences.image_of_row(stream) if dropping else None
+        if drop_path is None and (rates := self.drop_path_rates()):
+            drop_path = draw_drop_path(rates, sequences.images, stream.device)
+        if drop_path is not None and drop_path.shape != (shape := (sequences.images, 2 * len(self))):
+            raise InputError(f"drop_path has shape {list(drop_path.shape)}; it needs {list(shape)}, two for each block")
+        factors = None if drop_path is None else drop_path.to(stream.dtype).T[:, sequences.image_of_row(stream)]
         branch, for_branch, outputs = None, None, []
         for index, block in enumerate(self):
             trim = first_only and self.trim_last and index == len(self) - 1
-            owners = sequences.first(image_of_row) if trim and image_of_row is not None else image_of_row
-            for_attention, for_mlp = block.draw_scales(sequences.images, owners, stream)  # type: ignore[operator]
+            for_attention = for_mlp = None
+            if factors is not None:
+                own = factors[2 * index : 2 * index + 2]
+                for_attention, for_mlp = sequences.first(own.T).T.contiguous() if trim else own
             scales = (for_branch, for_attention)
             stream, branch = self._run(
                 block, stream, sequences=sequences, branch=branch, scales=scales, first_only=trim
@@ -211,13 +290,36 @@ class Encoder(nn.ModuleList):
         return outputs
 
     def _run(self, block: nn.Module, stream: Tensor, **rest: Any) -> tuple[Tensor, Tensor]:
-        if not (self.checkpointing and torch.is_grad_enabled()):
-            return block(stream, **rest)
+        recompute = self.checkpointing and torch.is_grad_enabled()
         if torch.compiler.is_compiling():
-            return checkpoint(block, stream, use_reentrant=False, **rest)
-        # The backward pass may run outside the caller's `use_backend`, and must recompute as the forward pass did.
-        contexts = partial(_recompute_on, current_backend())
-        return checkpoint(block, stream, use_reentrant=False, context_fn=contexts, **rest)
+            return checkpoint(block, stream, use_reentrant=False, **rest) if recompute else block(stream, **rest)
+        with _room_to_compile(), _explaining_foreign_parts():
+            if not recompute:
+                return block(stream, **rest)
+            # The backward pass may run outside the caller's `use_backend`, and must recompute on the same backend.
+            contexts = partial(_recompute_on, current_backend())
+            return checkpoint(block, stream, use_reentrant=False, context_fn=contexts, **rest)
+
+
+def _room_to_compile() -> contextlib.AbstractContextManager[Any]:
+    """Blocks compiled one by one share Dynamo's limit of variants, and the first and the last differ from the rest."""
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    return torch._dynamo.config.patch(recompile_limit=3 * torch._dynamo.config.recompile_limit)
+
+
+@contextlib.contextmanager
+def _explaining_foreign_parts() -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        if "unexpected keyword argument 'sequences'" not in str(error):
+            raise
+        raise InputError(
+            "a block or its attention was replaced by one that cannot take packed tokens. Replace its layers instead, "
+            "or run the blocks yourself: t = model.prepare_tokens(x), then t = block(t) for each. "
+            "A hook on attn.attn_drop gets the attention maps"
+        ) from error
 
 
 def _recompute_on(backend: str) -> tuple[Any, Any]:

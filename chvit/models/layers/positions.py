@@ -9,43 +9,44 @@ well, which `native=False` reproduces.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_cache: dict[tuple[int, int, torch.device], Tensor] = {}
+from chvit.sampling import is_traced
+
+_cache: dict[tuple[int, int, float, torch.device], Tensor] = {}
 
 
-def resample(table: Tensor, rows: int, cols: int, native: bool = True) -> Tensor:
-    """[g * g, D] -> [rows * cols, D], with scale factors (rows + 0.1) / g and (cols + 0.1) / g."""
-    side = math.isqrt(table.shape[0])
-    if rows == side and cols == side:
-        return _interpolate(table.detach(), side, rows, cols) + (table - table.detach()) if native else table
-    return _interpolate(table, side, rows, cols)
+def resample(table: Tensor, rows: int, cols: int, native: bool = True, extra: float = 0.1) -> Tensor:
+    """[g * g, D] -> [rows * cols, D], with scale factors (rows + extra) / g and (cols + extra) / g."""
+    side = math.isqrt(int(table.shape[0]))
+    same_size = rows == side and cols == side
+    if same_size and not native:
+        return table
+    down, across = _taps(side, rows, extra, table.device), _taps(side, cols, extra, table.device)
+    grid = (down @ (table.detach() if same_size else table).to(down.dtype).reshape(side, -1)).unflatten(1, (side, -1))
+    resampled = (across @ grid).flatten(0, 1).to(table.dtype)
+    return resampled + (table - table.detach()) if same_size else resampled
 
 
-def _interpolate(table: Tensor, side: int, rows: int, cols: int) -> Tensor:
-    down, across = _taps(side, rows, table.device), _taps(side, cols, table.device)
-    grid = (down @ table.to(down.dtype).reshape(side, -1)).unflatten(1, (side, -1))
-    return (across @ grid).flatten(0, 1).to(table.dtype)
-
-
-def _taps(side: int, size: int, device: torch.device) -> Tensor:
-    if torch.compiler.is_compiling():
-        return _bicubic(side, size, device)
-    if (side, size, device) in _cache:
-        return _cache[side, size, device]
+def _taps(*key: Any) -> Tensor:
+    if is_traced() or torch.jit.is_tracing():
+        return _bicubic(*key)
+    if key in _cache:
+        return _cache[key]
     with torch.inference_mode(False):  # A later training step may find it in the cache.
-        taps = _bicubic(side, size, device)
+        taps = _bicubic(*key)
     if type(taps) is Tensor:  # Not a fake tensor.
-        _cache[side, size, device] = taps
+        _cache[key] = taps
     return taps
 
 
-def _bicubic(side: int, size: int, device: torch.device) -> Tensor:
+def _bicubic(side: int, size: int, extra: float, device: torch.device) -> Tensor:
     """[size, side]: Keys' cubic with a = -0.75, edges repeated. In float64, which neither autocast nor TF32 touches."""
     dtype = torch.float32 if device.type == "mps" else torch.float64
-    centres = (torch.arange(size, device=device, dtype=dtype) + 0.5) * (side / (size + 0.1)) - 0.5
+    centres = (torch.arange(size, device=device, dtype=dtype) + 0.5) * (side / (size + extra)) - 0.5
     sources = torch.arange(-2, side + 2, device=device)
     gap = (centres[:, None] - sources).abs()
     near = (1.25 * gap - 2.25) * gap * gap + 1

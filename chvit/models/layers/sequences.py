@@ -1,5 +1,6 @@
 """How the rows of a flat token matrix [T, D] group into sequences, and attend within them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from chvit_kernels import varlen_attention
 from chvit_kernels.attention import cls_attention
+from chvit_kernels.runtime import to_device
 
 
 class Sequences(Protocol):
@@ -26,6 +28,9 @@ class Sequences(Protocol):
 
     def attend_first(self, q: Tensor, kv: Tensor, scale: float) -> Tensor:
         """The first rows' queries [B, H, d], and kv [T, 2, H, d] -> [B, H, d]."""
+
+    def batches(self, rows: Tensor) -> list[Tensor]:
+        """Rows [T, ...] as dense batches [b, L, ...], in order and without the padding."""
 
 
 class Packed(NamedTuple):
@@ -59,7 +64,59 @@ class Packed(NamedTuple):
     def attend_first(self, q: Tensor, kv: Tensor, scale: float) -> Tensor:
         return cls_attention(q, kv, self.cu_seqlens, scale=scale, cu_seqlens_host=self.cu_seqlens_host)
 
-    def split(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """The rows of each sequence."""
+    def batches(self, rows: Tensor) -> list[Tensor]:
         lengths = self.cu_seqlens_host.diff().tolist()
-        return rows[: sum(lengths)].split(lengths)
+        if len(set(lengths)) > 1:
+            return [part[None] for part in rows[: sum(lengths)].split(lengths)]
+        return [rows[: sum(lengths)].unflatten(0, (len(lengths), lengths[0] if lengths else self.max_seqlen))]
+
+
+class Tokens(NamedTuple):
+    """Packed tokens [T, D] and their sequences. Image i is sequence `sequence_of[i]`."""
+
+    rows: Tensor
+    sequences: Packed
+    sequence_of: Tensor
+    is_dense: bool = False  # known to be [B, L, D] flattened, without reading the lengths
+
+    @classmethod
+    def dense(cls, tokens: Tensor) -> "Tokens":
+        """From [B, L, D]."""
+        images, length, _ = tokens.shape
+        sequences = Packed.equal(images, length, tokens.device)
+        return cls(tokens.flatten(0, 1), sequences, torch.arange(images, device=tokens.device), is_dense=True)
+
+    @classmethod
+    def join(cls, parts: Sequence["Tokens"], order: Sequence[int] | None = None, padded: bool = False) -> "Tokens":
+        """Parts end to end. `order` numbers their images, where they are not in order.
+
+        With `padded`, parts may end in padding, and all of it is moved to the end.
+        """
+        if len(parts) == 1 and order is None:
+            return parts[0]
+        rows, (edges, host_edges, _), sequence_of, _ = parts[0]
+        for part in parts[1:]:
+            before, rows = rows.shape[0], torch.cat([rows, part.rows])
+            if padded:
+                at = torch.arange(rows.shape[0], device=rows.device)
+                shifted = (at + (before - edges[-1])).clamp(max=rows.shape[0] - 1)
+                rows = rows.index_select(0, torch.where(at < edges[-1], at, shifted))
+            sequence_of = torch.cat([sequence_of, part.sequence_of + sequence_of.shape[0]])
+            edges = torch.cat([edges, part.sequences.cu_seqlens[1:] + edges[-1]])
+            host_edges = torch.cat([host_edges, part.sequences.cu_seqlens_host[1:] + host_edges[-1]])
+        if order is not None:
+            sequence_of = sequence_of[to_device(torch.tensor(order, device="cpu").argsort(), rows.device)]
+        return cls(rows, Packed(edges, host_edges, max(part.sequences.max_seqlen for part in parts)), sequence_of)
+
+    def by_sequence(self, by_image: Tensor) -> Tensor:
+        """[B, ...] in the order of the images, as [B, ...] in that of their sequences."""
+        return torch.zeros_like(by_image).index_copy(0, self.sequence_of, by_image)
+
+    def unpack(self, rows: Tensor) -> Tensor | list[Tensor]:
+        """[T, D] as [B, L, D]; or, where lengths differ, as a list of [L, D]."""
+        if self.is_dense:
+            return rows.unflatten(0, (self.sequences.images, self.sequences.max_seqlen))
+        batches = self.sequences.batches(rows)
+        if len(batches) == 1:
+            return batches[0].index_select(0, self.sequence_of)
+        return [batches[sequence][0] for sequence in self.sequence_of.tolist()]

@@ -1,13 +1,14 @@
 """What the run loop trains."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from chvit.data.batch import Batch
-from chvit.training.graphed import adamw
-from chvit.training.schedules import Progress
+from chvit.runs.schedules import Progress
+from chvit.training.feed import Feed
 
 
 class Objective(nn.Module):
@@ -15,23 +16,31 @@ class Objective(nn.Module):
     a buffer. Every parameter that requires a gradient must get one in every `forward`, as DDP demands.
     """
 
-    def forward(self, batch: Batch, progress: Progress) -> dict[str, Tensor]:
-        """Scalars, each a mean over the batch. "loss" is minimised, and all are logged."""
+    feed = Feed()
+    untraceable: str | None = None  # why `forward` can be neither compiled nor captured
+
+    def prepare(self, batch: Batch, progress: Progress) -> Any:
+        """The host's work, such as random draws and the layout, as nested tuples of tensors for `forward`."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Any) -> dict[str, Tensor]:
+        """Means over the batch. "loss" is minimised, and all scalars are logged. It reads no value on the host."""
         raise NotImplementedError
 
     def save(self, path: Path) -> None:
         """Write the model that users will load."""
         raise NotImplementedError
 
-    def make_optimizer(self) -> torch.optim.Optimizer:
-        """The loop schedules the learning rate of every group, and the decay of those that start with any."""
-        return adamw(self)
+    def tokens(self, batch: Batch) -> int:
+        """How many tokens the trained encoder gets for this batch."""
+        return 0
 
-    def before_step(self, progress: Progress) -> None:
-        """The gradients are summed and clipped, and the optimiser has not run."""
+    def frozen(self, progress: Progress) -> list[nn.Parameter]:
+        """The parameters that this step leaves as they are."""
+        return []
 
-    def after_step(self, progress: Progress) -> None:
-        """The optimiser has run."""
+    def after_step(self, outputs: dict[str, Tensor], progress: Progress) -> None:
+        """The optimiser has run. `outputs` are this rank's share of the step's means."""
 
     def tally(self, batch: Batch) -> Tensor:
         """float64 counts for a validation batch, which the loop adds up over batches and ranks."""

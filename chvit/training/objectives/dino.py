@@ -1,21 +1,23 @@
 """DINO (Caron et al., 2021): a student learns to predict, from any view, what its own moving average sees."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from chvit.data.batch import Batch
+from chvit.data.augment import floats
+from chvit.data.batch import Batch, PlaneGroup
 from chvit.models.layers.encoder import init_linear
-from chvit.runs.trained import TrainedModel
+from chvit.runs.schedules import Progress, cosine
+from chvit.runs.trained import Layout, TrainedModel
+from chvit.training.feed import Feed, count_tokens
 from chvit.training.objectives.base import Objective
-from chvit.training.objectives.multicrop import GLOBAL_CROPS, MultiCrop, crop_features
-from chvit.training.schedules import Progress, cosine
+from chvit.training.objectives.multicrop import GLOBAL_CROPS, Crop, MultiCrop, crop_features
 
 _STUDENT_TEMPERATURE = 0.1
 _CENTRE_MOMENTUM = 0.9
@@ -60,13 +62,28 @@ class TeacherSchedule:
         return cosine(self.momentum, 1.0, progress.fraction)
 
 
+class Inputs(NamedTuple):
+    planes: PlaneGroup
+    crops: list[Crop]
+    layouts: list[Layout]
+    teacher_layout: Layout
+    drop_path: Tensor | None
+    temperature: Tensor
+
+
 class Dino(Objective):
     """The teacher is the model that is saved. The prototypes stay as they are for `freeze_epochs`."""
 
     centre: Tensor
 
     def __init__(
-        self, model: TrainedModel, head: PrototypeHead, crop: MultiCrop, schedule: TeacherSchedule, freeze_epochs: float
+        self,
+        model: TrainedModel,
+        head: PrototypeHead,
+        crop: MultiCrop,
+        schedule: TeacherSchedule,
+        freeze_epochs: float,
+        feed: Feed,
     ) -> None:
         super().__init__()
         self.student, self.student_head = model, head
@@ -75,38 +92,54 @@ class Dino(Objective):
         self.crop, self.schedule, self.freeze_epochs = crop, schedule, freeze_epochs
         self.register_buffer("centre", torch.zeros(len(head.prototypes)))
         self._temperature = schedule.start_temperature
-        # This rank's share of the step's mean. The centre moves once per step, however the batch is shared out.
-        self._step_means: list[Tensor] = []
+        self.feed, self.untraceable = feed, model.backbone.untraceable
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         self.teacher.eval()
         return self
 
-    def forward(self, batch: Batch, progress: Progress) -> dict[str, Tensor]:
+    def tokens(self, batch: Batch) -> int:
+        groups = self.crop.groups(self.student.framing.img_size)
+        return sum(len(views) * count_tokens(self.student, batch.keep, size) for views, size in groups)
+
+    def prepare(self, batch: Batch, progress: Progress) -> Inputs:
         self._temperature = self.schedule.temperature_at(progress)
-        loss, cosines, targets = self._distil(batch)
-        self._step_means.append(cosines.mean((0, 1)) * batch.share)
-        return {"loss": loss, "teacher_entropy": torch.special.entr(targets).sum(2).mean()}
+        return self._inputs(batch, self.feed)
 
-    def _distil(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """The loss, and the teacher's cosines and probabilities, each [2, B, K]."""
+    def _inputs(self, batch: Batch, feed: Feed) -> Inputs:
+        planes = feed.planes(self.student, batch)
+        return Inputs(
+            planes,
+            self.crop.draw(batch.seeds, batch.keep.shape[1], batch.device),
+            self.crop.lay_out(self.student, batch.keep, len(planes.pixels)),
+            # The teacher has a layout of its own, since the student's may lack channels that input dropout took.
+            replace(self.crop, local_crops=0).lay_out(self.teacher, batch.keep, len(planes.pixels))[0],
+            self.crop.drop_path(self.student, batch.seeds),
+            floats(self._temperature, batch.device),
+        )
+
+    def forward(self, inputs: Inputs) -> dict[str, Tensor]:
+        return self._distil(inputs, self.feed)
+
+    def _distil(self, inputs: Inputs, feed: Feed) -> dict[str, Tensor]:
         with torch.no_grad():
-            crops = self.crop(self.student.images(batch), batch.seeds, batch.keep)
-            cosines = self.teacher_head(crop_features(self.teacher, crops[:1], batch.seeds, batch.keep))
-            cosines = cosines.unflatten(0, (GLOBAL_CROPS, len(batch)))
-            targets = ((cosines - self.centre) / self._temperature).softmax(2)
-        student = self.student_head(crop_features(self.student, crops, batch.seeds, batch.keep))
-        log_student = (student / _STUDENT_TEMPERATURE).log_softmax(1).unflatten(0, (-1, len(batch)))
-        return cross_view_loss(targets, log_student), cosines, targets
+            planes = feed.normalised(self.student, inputs.planes)
+            stacks = self.crop.apply(inputs.crops, planes, inputs.planes.slots, self.student.framing.img_size)
+            cosines = self.teacher_head(crop_features(self.teacher, stacks[:1], [inputs.teacher_layout]))
+            targets = ((cosines - self.centre) / inputs.temperature).softmax(1).unflatten(0, (GLOBAL_CROPS, -1))
+        student = self.student_head(crop_features(self.student, stacks, inputs.layouts, inputs.drop_path))
+        log_student = (student / _STUDENT_TEMPERATURE).log_softmax(1).unflatten(0, (len(inputs.crops), -1))
+        entropy = torch.special.entr(targets).sum(2).mean()
+        return {"loss": cross_view_loss(targets, log_student), "teacher_entropy": entropy, "cosines": cosines.mean(0)}
 
-    def before_step(self, progress: Progress) -> None:
-        if progress.epoch < self.freeze_epochs:
-            self.student_head.prototypes.grad = None
+    def frozen(self, progress: Progress) -> list[nn.Parameter]:
+        return [self.student_head.prototypes] if progress.epoch < self.freeze_epochs else []
 
     @torch.no_grad()
-    def after_step(self, progress: Progress) -> None:
-        mean, self._step_means = torch.stack(self._step_means).sum(0), []
+    def after_step(self, outputs: dict[str, Tensor], progress: Progress) -> None:
+        """The centre moves once per step, however the batch was shared out."""
+        mean = outputs["cosines"]
         if dist.is_available() and dist.is_initialized():
             dist.all_reduce(mean)
         self.centre.lerp_(mean, 1 - _CENTRE_MOMENTUM)
@@ -114,7 +147,7 @@ class Dino(Objective):
         torch._foreach_lerp_(teacher, student, 1 - self.schedule.momentum_at(progress))
 
     def tally(self, batch: Batch) -> Tensor:
-        loss = self._distil(batch)[0].double()
+        loss = self._distil(self._inputs(batch, Feed()), Feed())["loss"].double()
         return len(batch) * torch.stack([torch.ones_like(loss), loss])
 
     def scores(self, tally: Tensor) -> dict[str, float]:

@@ -1,24 +1,43 @@
 """Several views of each image, and their features in one packed pass."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chvit.data.augment import Augmentation, to_device
+from chvit.data.augment import Augmentation, View, floats
 from chvit.data.batch import uniform
-from chvit.models.layers import packing
-from chvit.runs.probed import has_cls_blocks
-from chvit.runs.trained import TrainedModel
-from chvit.training.drop_path import seeded_drop_path
+from chvit.models.layers.calls import ranks
+from chvit.models.layers.sequences import Tokens
+from chvit.models.transformer import ClsTransformer
+from chvit.runs.trained import Layout, TrainedModel
+from chvit.training.feed import drop_path_factors
 
 GLOBAL_CROPS = 2
 _BLUR_CHANCES = (1.0, 0.1, 0.5)  # of the first global view, the second, and each local one
 _BLUR_STREAM, _SEED_STREAM, _LIGHT_STREAM = 2 << 20, 3 << 20, 4 << 20  # clear of augmentation's and drop-path's
+
+
+class Crop(NamedTuple):
+    """A view, and the taps [B, 2r + 1] of each image's blur."""
+
+    view: View
+    taps: Tensor | None
+
+    def of_planes(self, planes: Tensor, slots: Tensor, size: int) -> Tensor:
+        planes = self.view.of_planes(planes, slots, size)
+        if self.taps is None:
+            return planes
+        taps, radius = self.taps[slots // self.view.gain.shape[1], :, None, None], self.taps.shape[1] // 2
+        planes = F.pad(planes, [radius] * 4, "replicate")
+        for axis in 2, 1:  # Sums of shifted planes: a convolution would fix their number when it is compiled.
+            terms = [taps[:, i] * planes.narrow(axis, i, size) for i in range(2 * radius + 1)]
+            planes = sum(terms[1:], terms[0])
+        return planes
 
 
 @dataclass(frozen=True)
@@ -34,47 +53,58 @@ class MultiCrop:
     blur: float
     brightness: float = 0.0
 
-    def __call__(self, images: Tensor, seeds: np.ndarray, keep: Tensor) -> list[Tensor]:
-        """Images [B, C, S, S] as one batch per size, view after view: [2B, C, S, S], then [nB, C, s, s] if n > 0."""
-        local = replace(self.augment, area=(self.local_min_area, self.augment.area[0]))
-        views = []
-        for view in range(GLOBAL_CROPS + self.local_crops):
-            augment, size = (self.augment, None) if view < GLOBAL_CROPS else (local, self.local_size)
-            crop = augment(images, seeds, keep, size=size, view=view)[0]
-            crop = self._relit(crop, seeds, keep, view) if self.brightness else crop
-            views.append(self._blurred(crop, seeds, view) if self.blur else crop)
-        return [torch.cat(group) for group in (views[:GLOBAL_CROPS], views[GLOBAL_CROPS:]) if group]
+    def groups(self, side: int) -> list[tuple[range, int]]:
+        """The numbers of the global views and of the local ones, each with their size."""
+        local = range(GLOBAL_CROPS, GLOBAL_CROPS + self.local_crops)
+        return [(range(GLOBAL_CROPS), side)] + ([(local, self.local_size)] if self.local_crops else [])
 
-    def _relit(self, images: Tensor, seeds: np.ndarray, keep: Tensor, view: int) -> Tensor:
-        """Without this, views can be matched by their overall brightness, and nothing else need be learnt."""
-        changes = (2 * uniform(seeds, _LIGHT_STREAM + view, 2) - 1)[..., None] * self.brightness * keep.numpy()[:, None]
-        gain, offset = to_device(changes, images.device)[..., None, None].unbind(1)
-        return torch.addcmul(offset, images, 1 + gain)
+    def draw(self, seeds: np.ndarray, channels: int, device: torch.device) -> list[Crop]:
+        local, crops = replace(self.augment, area=(self.local_min_area, self.augment.area[0])), []
+        for number in range(GLOBAL_CROPS + self.local_crops):
+            view = (self.augment if number < GLOBAL_CROPS else local).draw(seeds, channels, device, number)
+            # Without this, views can be matched by their overall brightness, and nothing else need be learnt.
+            gain, offset = floats((2 * uniform(seeds, _LIGHT_STREAM + number, 2).T - 1) * self.brightness, device)
+            gain, offset = 1 + gain[:, None], offset[:, None]
+            view = View(view.theta, view.gain * gain, view.offset * gain + offset)
+            crops.append(Crop(view, floats(self._taps(seeds, number), device) if self.blur else None))
+        return crops
 
-    def _blurred(self, images: Tensor, seeds: np.ndarray, view: int) -> Tensor:
-        chance, width = uniform(seeds, _BLUR_STREAM + view, 2).T
-        sigmas = np.where(chance < _BLUR_CHANCES[min(view, GLOBAL_CROPS)], self.blur * width, 0).clip(1e-3)
+    def apply(self, crops: list[Crop], planes: Tensor, slots: Tensor, side: int) -> list[Tensor]:
+        """Planes [K, S, S] as one stack per size, view after view: [2K, S, S], then [nK, s, s] if n > 0."""
+        return [torch.cat([crops[i].of_planes(planes, slots, size) for i in own]) for own, size in self.groups(side)]
+
+    def lay_out(self, model: TrainedModel, keep: Tensor, planes: int) -> list[Layout]:
+        """For the stacks of `apply`, where the batch has `planes` planes with its padding."""
+        layouts = []
+        for own, size in self.groups(model.framing.img_size):
+            source = torch.cat([ranks(keep) + view * planes for view in range(len(own))])
+            layouts.append(model.lay_out(keep.repeat(len(own), 1), source, size, len(own) * planes))
+        return layouts
+
+    def drop_path(self, model: TrainedModel, seeds: np.ndarray) -> Tensor | None:
+        """[V * B, R], view after view."""
+        view_seeds = uniform(seeds, _SEED_STREAM, GLOBAL_CROPS + self.local_crops).T.ravel() * 2.0**53
+        return drop_path_factors(model.backbone.drop_path_rates(), view_seeds.astype(np.uint64), model.backbone.device)
+
+    def _taps(self, seeds: np.ndarray, number: int) -> np.ndarray:
+        chance, width = uniform(seeds, _BLUR_STREAM + number, 2).T
+        sigmas = np.where(chance < _BLUR_CHANCES[min(number, GLOBAL_CROPS)], self.blur * width, 0).clip(1e-3)
         radius = math.ceil(3 * self.blur)
         taps = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigmas[:, None]) ** 2)
-        kernels = to_device(taps / taps.sum(1, keepdims=True), images.device).repeat_interleave(images.shape[1], 0)
-        planes = F.pad(images.flatten(0, 1)[None], [radius] * 4, "replicate")
-        with torch.autocast(images.device.type, enabled=False):
-            planes = F.conv2d(planes, kernels[:, None, None], groups=len(kernels))
-            return F.conv2d(planes, kernels[:, None, :, None], groups=len(kernels)).reshape(images.shape)
+        return taps / taps.sum(1, keepdims=True)
 
 
-def crop_features(model: TrainedModel, crops: Sequence[Tensor], seeds: np.ndarray, keep: Tensor) -> Tensor:
-    """The features of `MultiCrop`'s batches, view after view: [V * B, D].
+def crop_features(
+    model: TrainedModel, stacks: list[Tensor], layouts: list[Layout], drop_path: Tensor | None = None
+) -> Tensor:
+    """The features of `MultiCrop`'s stacks, view after view: [V * B, D].
 
     A ChannelViT or a ViT takes all of them in one ragged pass; any other model takes one pass per size.
     """
-    masks = [keep.repeat(len(batch) // len(keep), 1) for batch in crops]
-    backbone = model.backbone
-    if not has_cls_blocks(backbone):
-        return torch.cat([model.features(batch, mask) for batch, mask in zip(crops, masks, strict=True)])
-    tokens = packing.join([backbone.tokenize([batch], mask=mask) for batch, mask in zip(crops, masks, strict=True)])
-    views = sum(map(len, crops)) // len(keep)
-    view_seeds = (uniform(seeds, _SEED_STREAM, views).T.ravel() * 2.0**53).astype(np.uint64)
-    with seeded_drop_path(backbone, view_seeds, tokens.sequence_of):
-        features = backbone.blocks(tokens.rows, tokens.sequences, backbone.norm, first_only=True)
-    return features.index_select(0, tokens.sequence_of)
+    backbone, pairs = model.backbone, list(zip(stacks, layouts, strict=True))
+    if isinstance(backbone, ClsTransformer):
+        calls = [backbone.arguments(stack, layout.backbone) for stack, layout in pairs]
+        parts = [backbone.tokenize(x, **keywords) for x, keywords in calls]
+        return backbone.encode(Tokens.join(parts, padded=backbone.reads == "tokens"), drop_path)
+    factors: Any = [None] * len(pairs) if drop_path is None else drop_path.split([one.keep.shape[0] for one in layouts])
+    return torch.cat([model.run(*pair, features=True, drop_path=own) for pair, own in zip(pairs, factors, strict=True)])

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import chvit
-from chvit.models.channelvit.ablations import with_mean_embedding
+from chvit.models.channelvit import with_mean_embedding
 from chvit.models.classifiers import make_classifier
-from chvit.models.layers.dense import drop_channels
+from chvit.models.layers.intake import drop_channels
 from tests.models.baselines.small import close, differ, images, small
 
 

@@ -63,7 +63,7 @@ def test_official_files(tmp_path, name, case, lightning):
 
 def foreign(module):
     """The same Parameters and settings in a tree of bare modules, as a class from elsewhere would hold them."""
-    if isinstance(module, nn.Linear | nn.Conv2d | nn.LayerNorm | nn.Dropout):
+    if isinstance(module, nn.Linear | nn.Conv2d | nn.LayerNorm | nn.Dropout | nn.GELU):
         return module
     copy = nn.ModuleList() if isinstance(module, nn.ModuleList) else nn.Module()
     for name, child in module.named_children():

@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import nn
 
-from chvit.models.hierarchical_factories import MODELS
+from chvit.models.catalog import MODELS
 
 CHANNELS = (4, 6, 8, 10)
 NARROW = {"channels": [8, 8, 16, 16]}
@@ -20,7 +20,7 @@ OPTIONS = {
 
 
 def small(name="hierarchical_transformer", **changes):
-    return MODELS[name](**{"num_classes": 3, "in_chans": 2, "img_size": 64, **OPTIONS[name], **changes})
+    return MODELS[name].build(**{"num_classes": 3, "in_chans": 2, "img_size": 64, **OPTIONS[name], **changes})
 
 
 def feature_maps(images=2, rows=2, columns=3):

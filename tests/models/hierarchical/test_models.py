@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from chvit.errors import InputError
-from chvit.models.hierarchical_factories import MODELS
+from chvit.models.catalog import MODELS
 from chvit.runs.loading import load
 from chvit_kernels import use_backend
 from tests.kernels.scale_attention.conftest import backend, emulated  # noqa: F401
@@ -26,7 +26,7 @@ VARIANTS = [
 def test_trains_saves_and_loads(name, changes, tmp_path):
     model, x = small(name, **changes), torch.randn(3, 2, 96, 64)
     logits = model(x)
-    assert logits.shape == ((3, 3, 96, 64) if getattr(model, "segments", False) else (3, 3))
+    assert logits.shape == ((3, 3, 96, 64) if (model.gives == "masks") else (3, 3))
     logits.square().mean().backward()
     # Distributed training fails on a parameter that gets no gradient.
     assert [key for key, p in model.named_parameters() if p.grad is None or not p.grad.isfinite().all()] == []
@@ -35,11 +35,11 @@ def test_trains_saves_and_loads(name, changes, tmp_path):
     assert type(loaded) is type(model) and torch.equal(loaded.eval()(x), model.eval()(x))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name, entry in MODELS.items() if entry.kind.gives != "features"])
 def test_every_name_builds_at_full_size(name):
     with torch.device("meta"):
-        model = MODELS[name](num_classes=5, in_chans=7, img_size=224)
-    assert model.head.weight.shape[0] == 5 and getattr(model, "segments", False) == ("unet" in name)
+        model = MODELS[name].build(num_classes=5, in_chans=7, img_size=224)
+    assert model.head.weight.shape[0] == 5 and (model.gives == "masks") == ("unet" in name)
     assert next(m for m in model.modules() if isinstance(m, nn.Conv2d)).in_channels == 7
 
 

@@ -3,7 +3,7 @@ import sys
 
 import dino_probe
 
-from chvit.training import report
+from chvit.runs import report
 
 
 def test_the_benchmark_probes_both_sets_of_weights(tmp_path, monkeypatch):

@@ -4,7 +4,8 @@ import yaml
 from safetensors.torch import load_file
 
 import chvit
-from chvit.training import pretrain, report, train
+from chvit.runs import report
+from chvit.training import pretrain, train
 from tests.data.plates import TINY, make_plate, read_table
 from tests.training.test_processes import finish, python, scores
 

@@ -41,4 +41,5 @@ def plot_curves(path: Path, history: History) -> None:
 
 def epoch_line(row: dict[str, float], epochs: int) -> str:
     scores = "  ".join(f"{name} {value:.4f}" for name, value in row.items() if name.startswith(("train_", "val_")))
-    return f"epoch {row['epoch']:.0f}/{epochs}  {scores}  {row['images_per_second']:,.0f} images/s"
+    speed = f"{row['images_per_second']:,.0f} images/s, {row['data_wait']:.0%} waiting for data"
+    return f"epoch {row['epoch']:.0f}/{epochs}  {scores}  {speed}"

@@ -1,0 +1,219 @@
+"""The one training step: forward, backward, clipping and AdamW; compiled, and replayed as a CUDA graph."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+
+from chvit.compiling import Compiled, summary
+from chvit.training import capture
+from chvit_kernels.backends import current_backend, preferring_capturable, recording, why_not_capturable
+from chvit_kernels.runtime import capturing
+
+log = logging.getLogger("chvit")
+
+# Uncaptured steps before a capture, which choose backends and compile. PyTorch's notes ask for 11 under DDP.
+_WARM_UP, _WARM_UP_WITH_DDP = 3, 11
+
+Outputs = dict[str, Tensor]
+
+
+def adamw(model: nn.Module, lr: float = 5e-4, weight_decay: float = 0.04, **keywords: Any) -> torch.optim.AdamW:
+    """Fused AdamW. Group 0 holds the weights, which decay; group 1 the biases and norms, which do not."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [parameter for parameter in trained if parameter.dim() > 1], "weight_decay": weight_decay},
+        {"params": [parameter for parameter in trained if parameter.dim() <= 1], "weight_decay": 0.0},
+    ]
+    keywords.setdefault("fused", True)
+    return torch.optim.AdamW(groups, lr=lr, **keywords)
+
+
+class Part(NamedTuple):
+    """One pass of a step: its share of the step's images over all ranks, and nested tuples of tensors."""
+
+    share: float
+    inputs: Any
+
+
+class _Graph(NamedTuple):
+    form: Any
+    replay: Callable[[], None]
+    parts: Sequence[Part]
+    outputs: Outputs
+
+
+class _Forward(nn.Module):
+    """What DDP wraps: the objective's parameters, and its compiled call."""
+
+    def __init__(self, objective: nn.Module, call: Compiled) -> None:
+        super().__init__()
+        self.objective, self._call = objective, call
+
+    def forward(self, inputs: Any) -> Outputs:
+        return self._call(inputs)
+
+
+class Step:
+    """Trains `objective`, a module whose call on a part's inputs gives tensors by name, with "loss" among them.
+
+    The inputs hold all that changes between steps, so that the call does no work on the host. `varying` says that
+    their sizes change too, which rules out a graph. What cannot be compiled or captured runs without, after a warning.
+    """
+
+    def __init__(
+        self,
+        objective: nn.Module,
+        optimizer: torch.optim.AdamW,
+        *,
+        autocast: torch.dtype | None,
+        max_grad_norm: float | None,
+        compile: bool,
+        cuda_graph: bool,
+        varying: bool = False,
+        ranks: int = 1,
+    ) -> None:
+        self._objective, self._optimizer, self._ranks = objective, optimizer, ranks
+        self._autocast, self._max_grad_norm = autocast, max_grad_norm
+        self._device = device = next(objective.parameters()).device
+        self._call = Compiled(objective, compile, "The step", varying)
+        self._module: Any = _Forward(objective, self._call)
+        self._recorder = capture.recorder_for(device) if cuda_graph and not varying else None
+        self._on_stream = nullcontext if self._recorder is None else self._recorder.on_stream
+        if ranks > 1:
+            with self._on_stream():
+                ids = [device.index] if device.type == "cuda" else None
+                self._module = DistributedDataParallel(self._module, ids, gradient_as_bucket_view=True)
+        # AdamW takes its weight decay as a Python number, which a graph would freeze; so decay is a factor here.
+        self._rates = [torch.zeros((), device=device) for _ in optimizer.param_groups]
+        self._shrinks = [torch.ones((), device=device) for _ in optimizer.param_groups]
+        self._graph: _Graph | None = None
+        self._form: Any = None
+        self._last_captured: Any = None
+        self._repeats = 0
+        self.backends: dict[str, set[str]] = {}  # of each op, in the last step that was not a replay
+
+    @property
+    def compiled(self) -> bool:
+        return self._call.active and self._form is not None
+
+    @property
+    def captured(self) -> bool:
+        return self._graph is not None
+
+    @property
+    def settled(self) -> bool:
+        """Whether later steps will run as the last one did."""
+        return self._form is not None and (self.captured or self._recorder is None)
+
+    def run(self, parts: Sequence[Part], frozen: Sequence[nn.Parameter] = ()) -> Outputs:
+        """One optimiser step, which leaves `frozen` alone. Gives each output's sum over the parts, by their shares."""
+        with self._on_stream(), nullcontext() if self._recorder is None else preferring_capturable():
+            for group, rate, shrink in zip(self._optimizer.param_groups, self._rates, self._shrinks, strict=True):
+                rate.fill_(group["lr"])
+                shrink.fill_(1 - group["lr"] * group["weight_decay"])
+            self._update_graph(parts, frozen)
+            if self._graph is None:
+                with recording() as self.backends:
+                    outputs = self._call.attempt(lambda: self._gradients(parts))
+                self._update_weights(frozen)
+                return outputs
+            for buffer, given in zip(tree_leaves(self._graph.parts), tree_leaves(parts), strict=True):
+                if isinstance(buffer, Tensor):
+                    buffer.copy_(given, non_blocking=True)
+            self._graph.replay()
+            return {name: value.clone() for name, value in self._graph.outputs.items()}
+
+    def _update_graph(self, parts: Sequence[Part], frozen: Sequence[nn.Parameter]) -> None:
+        """Keep the graph if it fits these parts, else drop it; and record one when the warm-up is over."""
+        form = () if self._recorder is None else self._form_of(parts, frozen)
+        self._repeats, self._form = self._repeats + 1 if form == self._form else 0, form
+        if self._recorder is None:
+            return
+        if self._graph is not None and self._graph.form != form:
+            # Only one set of activations is held at a time, so a short last batch fits where the full ones did.
+            self._graph = None
+            self._optimizer.zero_grad()
+            self._recorder.release()
+        warm = self._repeats >= (_WARM_UP if self._ranks == 1 else _WARM_UP_WITH_DDP) or form == self._last_captured
+        if self._graph is None and warm and (reason := self._record(self._recorder, parts, frozen)):
+            log.warning(f"The step cannot be captured as a CUDA graph, and runs without: {reason}")
+            self._recorder = None
+
+    def _record(self, recorder: capture.Recorder, parts: Sequence[Part], frozen: Sequence[nn.Parameter]) -> str | None:
+        """Record the graph, or say why not."""
+        if reason := why_not_capturable(self.backends):
+            return reason
+        static = tree_map_only(Tensor, Tensor.clone, parts)
+        self._optimizer.zero_grad()
+        if self._ranks == 1:  # DDP holds on to those that it made on the side stream.
+            capture.renew_accumulators(self._trained())
+
+        def step() -> Outputs:
+            outputs = self._gradients(static)
+            self._update_weights(frozen)
+            return outputs
+
+        try:
+            replay, outputs = recorder.record(step)
+        except RuntimeError as error:
+            return summary(error)
+        self._graph, self._last_captured = _Graph(self._form, replay, static, outputs), self._form
+        return None
+
+    def _trained(self) -> list[nn.Parameter]:
+        return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+
+    def _form_of(self, parts: Sequence[Part], frozen: Sequence[nn.Parameter]) -> Any:
+        """All that a capture freezes."""
+        leaves, nesting = tree_flatten(parts)
+        return (
+            nesting,
+            [(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves],
+            [(group["betas"], group["eps"], group["weight_decay"] != 0) for group in self._optimizer.param_groups],
+            [parameter.requires_grad for parameter in self._trained()],
+            [id(parameter) for parameter in frozen],
+            [part.training for part in self._objective.children()],
+            current_backend(),
+            id(self._optimizer.state),  # Loading a state dict into the optimizer replaces its state, tensors and all.
+        )
+
+    def _gradients(self, parts: Sequence[Part]) -> Outputs:
+        self._optimizer.zero_grad()
+        sums: dict[str, Any] = {}
+        for index, (share, inputs) in enumerate(parts):
+            with self._module.no_sync() if self._ranks > 1 and index < len(parts) - 1 else nullcontext():
+                with torch.autocast(self._device.type, self._autocast, self._autocast is not None, cache_enabled=False):
+                    outputs = self._module(inputs)
+                (outputs["loss"] * (share * self._ranks)).backward()  # DDP divides by the ranks.
+            sums = {name: sums.get(name, 0) + value.detach() * share for name, value in outputs.items()}
+        return sums
+
+    @torch.no_grad()
+    def _update_weights(self, frozen: Sequence[nn.Parameter]) -> None:
+        if self._max_grad_norm is not None:
+            nn.utils.clip_grad_norm_(self._trained(), self._max_grad_norm)
+        for parameter in frozen:
+            parameter.grad = None
+        for group, shrink in zip(self._optimizer.param_groups, self._shrinks, strict=True):
+            if group["weight_decay"] and (decayed := [p for p in group["params"] if p.grad is not None]):
+                torch._foreach_mul_(decayed, shrink)
+        with self._settings_on_device():
+            self._optimizer.step()
+
+    @contextmanager
+    def _settings_on_device(self) -> Iterator[None]:
+        groups = self._optimizer.param_groups
+        saved = [{key: group[key] for key in ("lr", "weight_decay", "capturable")} for group in groups]
+        for group, rate in zip(groups, self._rates, strict=True):
+            group.update(lr=rate, weight_decay=0.0, capturable=capturing())
+        try:
+            yield
+        finally:
+            for group, settings in zip(groups, saved, strict=True):
+                group.update(settings)
