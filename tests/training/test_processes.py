@@ -34,7 +34,8 @@ def finish(process):
 
 def scores(run):
     return [
-        {k: float(v) for k, v in row.items() if k != "images_per_second"} for row in read_table(run / "metrics.csv")
+        {k: float(v) for k, v in row.items() if k not in ("images_per_second", "data_wait")}
+        for row in read_table(run / "metrics.csv")
     ]
 
 
