@@ -58,6 +58,8 @@ class Compiled:
 
 
 def _call(function: Callable[..., Any], *args: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        raise RuntimeError("torch.compile is turned off in this process")
     return function(*args)
 
 
