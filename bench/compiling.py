@@ -6,13 +6,19 @@ from typing import Any
 import torch
 
 
-def surely_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` as one graph of static shapes. A call that Dynamo leaves to Python raises."""
+class NotAsLabelled(RuntimeError):
+    """A row that says it is compiled or captured ran otherwise. Its time would flatter the other rows."""
+
+
+def surely_compiled(
+    function: Callable[..., Any], dynamic: bool | None = False, mode: str | None = None
+) -> Callable[..., Any]:
+    """`function` as one graph, by default of static shapes. A call that Dynamo leaves to Python raises."""
 
     def guarded(*args: Any, **keywords: Any) -> Any:
         if not torch.compiler.is_compiling():
-            raise RuntimeError("this peer is listed as compiled, and it ran eagerly")
+            raise NotAsLabelled("this peer is listed as compiled, and it ran eagerly")
         return function(*args, **keywords)
 
     torch.compiler.reset()  # All peers share the code of `guarded`, and would share its limit on recompilations.
-    return torch.compile(guarded, fullgraph=True, dynamic=False)
+    return torch.compile(guarded, fullgraph=True, dynamic=dynamic, mode=mode)

@@ -33,6 +33,13 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return options
 
 
+def choose_compiler(toy: bool) -> None:
+    """A rehearsal may name another backend of torch.compile in CHVIT_TOY_COMPILER, as "eager", to save the minutes
+    that Inductor takes on a CPU."""
+    if toy and (backend := os.environ.get("CHVIT_TOY_COMPILER")):
+        torch.compiler.set_stance(force_backend=backend)
+
+
 def machine() -> dict[str, Any]:
     versions = {"python": platform.python_version(), "torch": torch.__version__}
     for package in ("triton", "flash-attn"):

@@ -64,6 +64,12 @@ class PlainChannelViT(nn.Module):
 
     def forward(self, x: Tensor, ids: Tensor) -> Tensor:
         """x [B, m, H, W] holds the channels `ids` [m]."""
+        return self.encode(self.embed(x, ids))
+
+    def encode(self, tokens: Tensor) -> Tensor:
+        return self.norm(self.blocks(tokens))[:, 0]
+
+    def embed(self, x: Tensor, ids: Tensor) -> Tensor:
         tokens = self.patch_embed["proj"](x[:, None]) + self.patch_embed["channel_embed"](ids).T[:, :, None, None]
         table, (rows, cols) = self.pos_embed[:, 1:], tokens.shape[3:]
         side = math.isqrt(table.shape[1])
@@ -73,5 +79,4 @@ class PlainChannelViT(nn.Module):
                 F.interpolate(table.mT.unflatten(2, (side, side)), scale_factor=factors, mode="bicubic").flatten(2).mT
             )
         cls = (self.cls_token + self.pos_embed[:, :1]).expand(len(x), -1, -1)
-        x = torch.cat([cls, tokens.flatten(2).mT + table.repeat(1, len(ids), 1)], 1)
-        return self.norm(self.blocks(x))[:, 0]
+        return torch.cat([cls, tokens.flatten(2).mT + table.repeat(1, len(ids), 1)], 1)
