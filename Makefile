@@ -20,7 +20,7 @@ lint: $(VENV)/.with-test
 bench: $(VENV)/.with-test
 	$(BIN)/python -m pytest -q bench $(ARGS)
 
-# Uses the Python that it finds, and installs nothing. STAGES="build parity" picks stages; TOY=1 rehearses on a CPU.
+# Uses the Python that it finds, and installs nothing. STAGES=first picks a part; TOY=1 rehearses on a CPU.
 gpu:
 	$(PYTHON) bench/gpu.py --out $(OUT) $(if $(TOY),--toy) $(STAGES)
 

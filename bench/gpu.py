@@ -1,154 +1,182 @@
-"""`make gpu`: build, check, tune and time on a GPU, with the Python that is there and nothing installed.
+"""Build, check, tune and time on a GPU, with the Python that is there and nothing installed.
 
-Each job has its own process and time limit, and its results are written as they come. A stage is one of
-build, parity, sanitize, tune and bench; `bench:NAME` runs one script.
+The run has three parts of at most seven minutes, each useful if it is the last: first, tune and rest. These run alone
+too, with seven minutes each: build, parity, sanitize, tune:TEXT, and bench:NAME, of which `bench` runs all.
 """
 
+import time
+
+STARTED = time.monotonic()  # The imports count towards the first part's time.
+
+# ruff: noqa: E402
+
 import argparse
-import contextlib
 import importlib.util
-import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
-import time
-from collections.abc import Iterator
+import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
-import harness
-import torch
-from harness import ON_GPU, Row
+from gpu_jobs import ROOT, Job, Wave, run_part
+from gpu_results import Results
+from harness import DEVICE, ON_GPU
 
-ROOT = Path(__file__).resolve().parent.parent
-STAGES = ("build", "parity", "sanitize", "tune", "bench")
-KERNEL_TESTS = ["tests/kernels"]
-MODEL_TESTS = ["tests/models", "tests/models/hierarchical", "tests/training/test_devices.py"]
-# Seconds for each script, in the order of what matters most. The loader's needs packages that a GPU machine may lack.
-SCRIPTS = {
-    "train_step": 540, "attn_seq_len": 400, "scale_attn": 200, "patch_embed": 200, "layer_norm": 120,
-    "scaling": 150, "hcs_balance": 150, "loader": 200,
-}  # fmt: skip
+from chvit_kernels import tiles
 
-
-class Job(NamedTuple):
-    name: str
-    command: list[str]
-    seconds: int
-    environment: dict[str, str] | None = None
-    skipped: str | None = None
+PARTS = ("first", "tune", "rest")
+SECONDS = 405  # for a part's jobs; the rest of the seven minutes is for stopping them and saving
+SCRIPTS = ("train_step", "attn_seq_len", "scale_attn", "patch_embed", "layer_norm", "scaling", "hcs_balance", "loader")
+BENCHES = (*SCRIPTS, "profile")
+HEADLINE = "tests/tools/test_headline_shapes.py"
+LARGE = "2_to_the_31 or fit_with_checkpointing"  # the tests that take up to 60 GB
+JUMP16 = ("--workloads", "jump16", "--modes", "training")
 
 
-def jobs(stage: str, out: Path, toy: bool) -> Iterator[Job]:
-    python, sizes = sys.executable, ["--toy"] if toy else []
-    pytest = [python, "-m", "pytest", "-q", "--tb=short", "-rf"]
-    stage, _, only = stage.partition(":")
-    interpreter = None if ON_GPU else {"TRITON_INTERPRET": "1"}
-    if stage == "build":
-        arch = "{}{}".format(*torch.cuda.get_device_capability()) if ON_GPU else "90"
-        where = ["--build-lib", str(out / "lib"), "--build-temp", str(out / "temp")] if toy else ["--inplace"]
-        environment = {"CHVIT_BUILD_CUDA": "1", "CHVIT_CUDA_ARCHS": arch}
-        yield Job("build", [python, "setup.py", "build_ext", *where], 240, environment, _lacks("nvcc"))
-    elif stage == "parity":
-        workers = ["-n", "8"] if ON_GPU and importlib.util.find_spec("xdist") else []
-        chosen = ["-m", "kernel or gpu", *(["-k", "test_padding_is_zero"] if toy else [])]
-        yield Job("parity", [*pytest, *workers, *chosen, *KERNEL_TESTS, *MODEL_TESTS], 570)
-    elif stage == "sanitize":
-        cases = [*pytest, "-m", "sanitize", *(["-k", "test_padding_is_zero"] if toy else []), *KERNEL_TESTS]
+class Schedule:
+    """The jobs of each part. `scratch` takes what is not a result."""
+
+    def __init__(self, toy: bool, scratch: Path) -> None:
+        self.toy, self.scratch = toy, scratch
+
+    def waves(self, stage: str) -> list[Wave]:
+        name, _, only = stage.partition(":")
+        if name == "bench":
+            return [Wave(0, [[self.bench(only)]])]
+        if only:
+            return [Wave(0, [[self.tiles(only)]])]
+        return getattr(self, name)()
+
+    def first(self) -> list[Wave]:
+        # Everything compiles side by side, into the caches on disk. The ladder then has the GPU to itself.
+        compiled = ["--compile"] if self.toy else []
+        warm = [*JUMP16, *compiled, "--rounds", "1", "--out", str(self.scratch / "warm"), "--rows"]
+        lanes = [
+            [self.extension(), self.pytest("headline", [HEADLINE], runs=True)],
+            [self.script("train", "from_files")],
+            [self.script("compile-rung-4", "train_step", *warm, "4 compiled")],
+            [self.script("compile-rung-5", "train_step", *warm, "5 chvit")],
+        ]
+        rows = ["--rows", "1 official", "2 bfloat16", "3 SDPA", "4 compiled", "5 chvit", "from files"]
+        ladder = self.script("jump16", "train_step", *JUMP16, *compiled, *rows, "--seconds", "{seconds}", margin=30)
+        return [Wave(230, self.shared(lanes)), Wave(160, [[ladder]])]
+
+    def tune(self) -> list[Wave]:
+        return [Wave(240, [[self.tiles("")]]), Wave(150, [[self.bench("attn_seq_len")]])]
+
+    def rest(self) -> list[Wave]:
+        (checks, large), sanitize = self.parity(), self.sanitize()[0]
+        first, *others = checks.lanes
+        seconds = {"scale_attn": 30, "patch_embed": 25, "layer_norm": 20, "scaling": 20, "train_step": 45}
+        seconds |= {"profile": 20, "loader": 15, "hcs_balance": 25}
+        return [
+            Wave(120, [[self.extension(), *first], *others]),
+            Wave(70, [*large.lanes, *sanitize.lanes]),
+            *(Wave(limit, [[self.bench(name)]]) for name, limit in seconds.items()),
+        ]
+
+    def build(self) -> list[Wave]:
+        return [Wave(0, [[self.extension()]])]
+
+    def parity(self) -> list[Wave]:
+        files, marks = tests_marked("kernel", "gpu"), ["-m", "kernel or gpu", "-k"]
+        with_extension = [file for file in files if "scale_attention" in file or "hierarchical" in file]
+        others = [file for file in files if file not in with_extension]
+        lanes = [
+            [self.pytest("parity-cuda", [*with_extension, *marks, f"not ({LARGE})"], workers=4)],
+            [self.pytest("parity", [*others, *marks, f"not ({LARGE})"], workers=10)],
+        ]
+        return [
+            Wave(270, self.shared(lanes)),
+            Wave(120, self.shared([[self.pytest("large", [*files, *marks, LARGE])]])),
+        ]
+
+    def sanitize(self) -> list[Wave]:
+        lanes = []
         for tool in "memcheck", "racecheck":
-            sanitizer = [
-                "compute-sanitizer",
-                "--tool",
-                tool,
-                "--error-exitcode",
-                "1",
-                "--target-processes",
-                "application-only",
-            ]
-            # Without the caching allocator, the bounds that memcheck sees are those of each tensor.
-            environment, lacks = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, _lacks(sanitizer[0]) if ON_GPU else None
-            yield Job(f"sanitize-{tool}", [*(sanitizer if ON_GPU else []), *cases], 280, environment, lacks)
-    elif stage == "tune":
-        yield Job("tune", [python, "bench/tune.py", "--out", str(out), "--only", only, *sizes], 570, interpreter)
-    else:
-        for name, seconds in SCRIPTS.items():
-            if only in ("", name):
-                readers = name != "loader" or all(map(importlib.util.find_spec, ("tifffile", "imagecodecs", "pyarrow")))
-                command = [python, f"bench/{name}.py", "--out", str(out), *sizes]
-                yield Job(name, command, seconds, skipped=None if readers else "it needs the data extra")
-        if only in ("", "profile"):
-            yield Job("profile", [python, "bench/train_step.py", "--profile", "--workloads", "jump16", *sizes], 200)
+            job = self.pytest(f"sanitize-{tool}", [*tests_marked("sanitize"), "-m", "sanitize"])
+            if ON_GPU:
+                sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+                command = [*sanitizer, "--target-processes=application-only", *job.command]
+                # Without the caching allocator, the bounds that memcheck sees are those of each tensor.
+                job = Job(job.name, command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, _lacks(sanitizer[0]))
+            lanes.append([job])
+        return [Wave(0, self.shared(lanes))]
+
+    def extension(self) -> Job:
+        folders = ["--build-lib", str(self.scratch / "lib"), "--build-temp", str(self.scratch / "temp")]
+        command = [sys.executable, "setup.py", "build_ext", *(folders if self.toy else ["--inplace"])]
+        environment = {"CHVIT_BUILD_CUDA": "1", "CHVIT_CUDA_ARCHS": str(tiles.arch_of(DEVICE))}
+        return Job("build", command, environment, _lacks("nvcc"))
+
+    def tiles(self, only: str) -> Job:
+        job = self.script("tune", "tune", "--only", only, "--seconds", "{seconds}", margin=50)
+        return job if ON_GPU else job._replace(environment={"TRITON_INTERPRET": "1"})
+
+    def bench(self, name: str) -> Job:
+        if name == "profile":
+            return self.script(name, "train_step", "--profile", "--workloads", "jump16")
+        if name == "train_step":  # `first` has the headline; the other workloads go before its variants.
+            workloads = ["--workloads", "so2sat", "camelyon", "jump8", "jump16"]
+            return self.script(name, name, *workloads, "--seconds", "{seconds}", margin=60)
+        return self.script(name, name)
+
+    def script(self, name: str, script: str, *arguments: str, margin: float = 0) -> Job:
+        sizes = ["--toy"] if self.toy else []
+        return Job(name, [sys.executable, f"bench/{script}.py", "--out", "{out}", *sizes, *arguments], margin=margin)
+
+    def pytest(self, name: str, arguments: list[str], workers: int = 0, runs: bool = False) -> Job:
+        """A rehearsal only collects the tests, unless the job `runs` them: on a CPU they are `make test`'s work."""
+        command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-rfEs", *arguments]
+        if self.toy and not runs:
+            return Job(name, [*command, "--collect-only"])
+        parallel = workers and ON_GPU and importlib.util.find_spec("xdist")
+        return Job(name, [*command, *(["-n", str(workers)] if parallel else [])])
+
+    def shared(self, lanes: list[list[Job]]) -> list[list[Job]]:
+        """These share the GPU, so the backends that they time and choose must not be remembered."""
+        cache = {"CHVIT_CACHE_DIR": str(self.scratch / "choices")}
+        return [[job._replace(environment={**job.environment, **cache}) for job in lane] for lane in lanes]
+
+
+def tests_marked(*marks: str) -> list[str]:
+    """Only these files are collected: others may import readers that a GPU machine lacks."""
+    texts = {str(path.relative_to(ROOT)): path.read_text() for path in sorted(ROOT.glob("tests/**/test_*.py"))}
+    return [name for name, text in texts.items() if name != HEADLINE and any(f"mark.{m}" in text for m in marks)]
 
 
 def _lacks(program: str) -> str | None:
     return None if shutil.which(program) else f"{program} is not on the PATH"
 
 
-def run(job: Job, out: Path) -> Row:
-    if job.skipped:
-        return {"job": job.name, "result": f"skipped: {job.skipped}", "seconds": 0}
-    started, log = time.monotonic(), out / f"{job.name}.log"
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"} | (job.environment or {})
-    with log.open("w") as file:
-        process = subprocess.Popen(
-            job.command, cwd=ROOT, env=environment, stdout=file, stderr=file, start_new_session=True
-        )
-        try:
-            code = process.wait(job.seconds)
-            result = "passed" if code == 0 else f"FAILED with exit code {code}"
-        except subprocess.TimeoutExpired:
-            result = f"FAILED: stopped after {job.seconds} s"
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # Its workers too, which would hold the GPU.
-            process.wait()
-    if result != "passed":
-        print("\n".join(log.read_text(errors="replace").splitlines()[-25:]))
-    return {"job": job.name, "result": result, "seconds": round(time.monotonic() - started)}
-
-
-def page(out: Path, results: dict[str, Row], toy: bool) -> str:
-    reports = [json.loads(path.read_text()) for name in SCRIPTS if (path := out / f"{name}.json").exists()]
-    targets = [target for report in reports for target in report["targets"]]
-    skipped = [f"- {what}: {why}" for report in reports for what, why in report["skipped"].items()]
-    machine = harness.machine()
-    parts = [
-        f"# {machine['device']}",
-        ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
-        "A rehearsal at toy sizes: its figures mean nothing." if toy else "",
-        harness.markdown(list(results.values())),
-        harness.markdown(targets) if targets else "",
-        "Not run:\n" + "\n".join(skipped) if skipped else "",
-    ]
-    return "\n\n".join(filter(None, parts)) + "\n"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stages", nargs="*", default=list(STAGES))
+    parser.add_argument("stages", nargs="*", default=list(PARTS))
     parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT") or "build/gpu"))
     parser.add_argument("--toy", action="store_true", help="rehearse at toy sizes; this needs no GPU")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="the time of each part's jobs")
     options = parser.parse_args()
-    known = [*STAGES, *(f"bench:{name}" for name in (*SCRIPTS, "profile"))]
-    if unknown := [stage for stage in options.stages if stage not in known and not stage.startswith("tune:")]:
+    benches = [f"bench:{name}" for name in BENCHES]
+    stages = [one for stage in options.stages for one in (benches if stage == "bench" else [stage])]
+    known = [*PARTS, "build", "parity", "sanitize", "bench", *benches]
+    if unknown := [stage for stage in stages if stage not in known and not stage.startswith("tune:")]:
         parser.error(f"there is no stage {unknown[0]}; choose from {', '.join(known)}")
     if not (ON_GPU or options.toy):
-        parser.error("PyTorch sees no GPU; to rehearse on the CPU, run make gpu TOY=1")
-    out = options.out.resolve()
-    out.mkdir(parents=True, exist_ok=True)
-    record = out / "jobs.json"  # Stages that ran alone, earlier, stay on the page.
-    results, failed = json.loads(record.read_text()) if record.exists() else {}, False
-    for job in (job for stage in options.stages for job in jobs(stage, out, options.toy)):
-        results[job.name] = run(job, out)
-        failed |= results[job.name]["result"].startswith("FAILED")
-        print(f"{job.name}: {results[job.name]['result']}", flush=True)
-        record.write_text(json.dumps(results, indent=1))
-        (out / "summary.md").write_text(page(out, results, options.toy))
-    print("\n" + page(out, results, options.toy))
-    sys.exit(failed)
+        parser.error("PyTorch sees no GPU; to rehearse on the CPU, add --toy, or run make gpu TOY=1")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    with tempfile.TemporaryDirectory() as work, tempfile.TemporaryDirectory() as scratch:
+        results, started = Results(options.out, Path(work), options.toy), STARTED
+        for stage in stages:
+            waves = Schedule(options.toy, Path(scratch)).waves(stage)
+            results.expect([job for wave in waves for lane in wave.lanes for job in lane])
+            try:
+                run_part(waves, started + options.seconds, Path(work), results.add)
+            finally:
+                results.save()
+            started = time.monotonic()
+        print("\n" + results.page())
+    sys.exit(results.failed)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ trainer's side: the batch on the device, and then converted and augmented there.
 """
 
 import csv
+import importlib.util
 import itertools
 import sys
 import tempfile
@@ -118,7 +119,7 @@ def time_layout(report: harness.Report, layout: str, folder: Path, toy: bool) ->
         "chvit, all channels": (lambda: every[next(steps)], batch_size),
         "chvit, HCS": (lambda: sampled[next(steps)], batch_size),
     }
-    if layout == next(iter(LAYOUTS)):
+    if not report.rows:
         loaders["chvit, HCS, received from one worker"] = (lambda: next(received), batch_size)
         loaders[f"chvit, HCS, received and augmented on {harness.DEVICE.type}"] = (through_the_device, batch_size)
     rates: dict[str, float] = {}
@@ -137,7 +138,10 @@ def main() -> None:
     options = harness.parser(__doc__).parse_args()
     torch.set_num_threads(1)
     report = harness.Report("loader", options.out, "One core; files and cache in the page cache.")
-    for layout in LAYOUTS:
+    for layout, (compression, _, _) in LAYOUTS.items():
+        if compression and not importlib.util.find_spec("imagecodecs"):
+            report.skip(layout, "it needs imagecodecs")
+            continue
         with tempfile.TemporaryDirectory() as folder:
             time_layout(report, layout, Path(folder), options.toy)
     report.finish()

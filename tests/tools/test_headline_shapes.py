@@ -1,0 +1,30 @@
+"""Each kernel at its headline shape, by the error rule. Without a GPU the shapes are toys."""
+
+import pytest
+import torch
+from harness import ON_GPU
+from op_cases import OPS, case, planes_of
+from workloads import WORKLOADS
+
+from chvit_kernels import use_backend
+from chvit_kernels.attention.reference import attend
+from tests.proof import assert_matches
+
+pytestmark = pytest.mark.kernel
+KERNELS = [*((op, "triton") for op in OPS), pytest.param("scale_attention", "cuda", marks=pytest.mark.gpu)]
+JUMP16 = WORKLOADS["jump16"].sized(toy=not ON_GPU)
+
+
+def each_sequence_alone(qkv):
+    """The reference backend pads every attention map to the longest, which would take half of an H100 in float64."""
+    lengths = planes_of(JUMP16).cu_seqlens(JUMP16.patches).diff().tolist()
+    return torch.cat([attend(*one.unbind(1), qkv.shape[3] ** -0.5) for one in qkv.split(lengths)])
+
+
+@pytest.mark.parametrize(("op", "backend"), KERNELS)
+def test_against_float64(op, backend):
+    torch.cuda.empty_cache()  # Other jobs share the GPU.
+    function, inputs = case(op, JUMP16, 128 * 49 if ON_GPU else 1)
+    kernel = use_backend(backend)(function)
+    formula = each_sequence_alone if op == "varlen_attention" else use_backend("reference")(function)
+    assert_matches(kernel, formula, inputs, [torch.randn_like(kernel(*inputs))])
