@@ -14,6 +14,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+# Reference pages, and those whose commands need a GPU, a download or many minutes.
+NOTHING_TO_RUN = {"architecture", "comparison", "demo", "limits", "manifests", "many-gpus", "options"}
+NOTHING_TO_RUN |= {"reproducing", "runs", "verification"}
 LANGUAGES = {"python", "bash", "text", "yaml", "json", "csv", "toml"}
 
 
@@ -22,18 +25,28 @@ def blocks(page):
     return re.findall(r"^```(\w*)\n(.*?)^```$", text, re.M | re.S)
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
+def runs_something(page):
+    return any(language in ("python", "bash") for language, _ in blocks(page))
+
+
 @pages
+def test_a_page_has_code_that_runs_unless_it_is_listed_as_having_none(page):
+    assert {language.removeprefix("skip") for language, _ in blocks(page)} <= LANGUAGES, "a block names no language"
+    assert runs_something(page) != (page.stem in NOTHING_TO_RUN)
+
+
+@pytest.mark.parametrize("page", filter(runs_something, PAGES), ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path):
-    found = [(language, code) for language, code in blocks(page) if not language.startswith("skip")]
-    assert {language for language, _ in found} <= LANGUAGES, "a block does not name its language"
     lines = ["import subprocess"]
-    for language, code in found:
+    for language, code in blocks(page):
         if language == "python":
             lines.append(code)
         elif language == "bash":
             lines.append(f"subprocess.run(['bash', '-euo', 'pipefail', '-c', {code!r}], check=True)")
-    if len(lines) == 1:
-        return
     for folder in "bench", "configs", "examples":  # What a reader in a clone would have at hand.
         (tmp_path / folder).symlink_to(ROOT / folder)
     environment = {name: value for name, value in os.environ.items() if name not in ("TRITON_INTERPRET", "CHVIT_DEBUG")}
@@ -46,6 +59,9 @@ def test_code_blocks_run(page, tmp_path):
 
 @pages
 def test_links_lead_somewhere_and_the_readme_lists_the_page(page):
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S)):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub("`.*?`", "", prose(page))):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        headings = re.findall(r"^#+ (.*)", prose(linked), re.M) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor
     assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()

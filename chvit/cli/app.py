@@ -1,12 +1,13 @@
 """The entry point: it gathers the commands, and turns the user's errors into one message."""
 
-import importlib
-import pkgutil
 import sys
 
 import typer
 
 from chvit.cli import commands
+from chvit.cli.demo.run import demo_command
+from chvit.cli.doctor import doctor_command
+from chvit.cli.options import show_messages
 from chvit.errors import InputError, MissingExtraError
 from chvit_kernels import BackendError
 
@@ -16,10 +17,13 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 @app.callback()
 def _about() -> None:
     """Train and use ChannelViT on multi-channel images."""
+    show_messages()
 
 
-for _module in pkgutil.iter_modules(commands.__path__):
-    app.command(_module.name)(importlib.import_module(f"{commands.__name__}.{_module.name}").command)
+app.command("demo")(demo_command)
+app.command("doctor")(doctor_command)
+for _name in "train", "pretrain", "probe", "eval", "predict", "embed", "explain":
+    app.command(_name)(getattr(commands, f"{_name}_command"))
 
 
 def main() -> None:

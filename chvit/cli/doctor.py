@@ -2,13 +2,18 @@
 
 import importlib
 import importlib.metadata
+import json
 import platform
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import typer
+from rich.console import Console
+from rich.table import Table
 
 import chvit
+from chvit.cli.options import AsJson
 from chvit_kernels import chooser, tiles
 from chvit_kernels.backends import BackendError, Dispatcher
 
@@ -69,3 +74,34 @@ def _examine_op(dispatcher: Dispatcher, device: torch.device, dtype: torch.dtype
         return {"takes": _takes(dispatcher, example), "backends": backends}
     except (BackendError, ValueError) as failure:
         return {"takes": None, "reason": str(failure), "backends": backends}
+
+
+def doctor_command(as_json: AsJson = False) -> None:
+    """Show the versions, the device and each op's backends, and check those that can run against float64."""
+    report = examine()
+    if as_json:
+        print(json.dumps(report, indent=1))
+    else:
+        _show(report)
+    raise typer.Exit(0 if report["ok"] else 1)
+
+
+def _show(report: dict[str, Any]) -> None:
+    console = Console(highlight=False, markup=False)
+    console.print(", ".join(f"{name} {version}" for name, version in report["versions"].items() if version))
+    console.print(f"Device: {report['device']}. Checked in {report['dtype']}, forward and backward, on small inputs.")
+    if report["device"] != "CPU":
+        tuned = report["tiles_tuned_on"]
+        console.print(f"Tiles: {f'tuned on {tuned}' if tuned else 'not tuned'}. Choices are kept in {report['cache']}")
+    table = Table("op", "backend", "status", "detail")
+    for op, found in report["ops"].items():
+        for index, (name, entry) in enumerate(found["backends"].items()):
+            status = entry["status"] + (", taken" if name == found["takes"] else "")
+            table.add_row(
+                "" if index else op, name, status, entry.get("reason") or f"relative error {entry['error']:.1e}"
+            )
+        if found["takes"] is None:
+            table.add_row("", "auto", "failed", found["reason"])
+        table.add_section()
+    console.print(table)
+    console.print("Every backend that can run is right." if report["ok"] else "Something failed: see the table.")

@@ -27,6 +27,7 @@ ConfigFile = Annotated[
 Resume = Annotated[
     bool | None, typer.Option("--resume", help="Continue the run in --out, or start it if there is none.")
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Overwrite = Annotated[bool | None, typer.Option("--overwrite", help="Replace the run in --out.")]
 
 

@@ -5,9 +5,10 @@ import statistics
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+import typer
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 from rich.table import Table
@@ -97,3 +98,14 @@ def _plot(results: dict[str, Any], path: Path) -> None:
     axes.legend()
     with atomic_write(path) as draft:
         figure.savefig(draft, dpi=120)
+
+
+def demo_command(
+    out: Annotated[Path, typer.Option(help="Folder for the results, the plot and the models.")] = Path("chvit-demo"),
+    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Seed of the weights, batches and draws.")] = 0,
+    steps: Annotated[
+        int, typer.Option(min=1, help="Steps without HCS. With it, as many as see the same tokens.")
+    ] = experiment.STEPS,
+) -> None:
+    """Train a small ChannelViT with and without channel sampling on a real scene, and compare the two."""
+    run(out, seed, steps)

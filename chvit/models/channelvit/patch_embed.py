@@ -110,7 +110,7 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
         pixels = pixels.to(next(self.proj.parameters()).dtype)
         if not self.untied:
             return self.proj(pixels[:, None, None]).flatten(2).mT
-        if type(self.proj) is not nn.Conv3d:
+        if type(self.proj) is not nn.Conv3d or self.proj.bias is None:
             raise InputError("an untied patch filter takes no adapter; train patch_embed.proj itself, or leave it out")
         size = self.patch_size
         patches = pixels.unfold(1, size, size).unfold(2, size, size).flatten(3).flatten(1, 2)
