@@ -9,9 +9,11 @@ from workloads import Workload
 
 from chvit_kernels import add_layer_norm, patch_embed, plan_planes, scale_attention, varlen_attention
 from chvit_kernels.attention import cls_attention
+from chvit_kernels.linear import linear
+from chvit_kernels.mlp import mlp_add_layer_norm
 from chvit_kernels.patch_embed.layout import Planes
 
-OPS = ("patch_embed", "varlen_attention", "cls_attention", "add_layer_norm", "scale_attention")
+OPS = ("patch_embed", "varlen_attention", "cls_attention", "add_layer_norm", "mlp", "linear", "scale_attention")
 
 
 def planes_of(w: Workload) -> Planes:
@@ -37,6 +39,15 @@ def case(op: str, w: Workload, scale_patches: int) -> tuple[Callable[..., Tensor
     if op == "add_layer_norm":
         wide = leaves((rows, w.dim), (w.dim,), (w.dim,), dtype=torch.float32)
         return lambda *inputs: add_layer_norm(*inputs)[0], leaves((rows, w.dim)) + wide
+    if op in ("mlp", "linear"):  # The first ends in the add and the norm, and the second is the qkv layer.
+        shapes = [(4 * w.dim, w.dim), (w.dim, 4 * w.dim)] if op == "mlp" else [(3 * w.dim, w.dim)]
+        layers = [x for shape in shapes for x in leaves(shape, shape[:1], dtype=torch.float32)]
+        for weight in layers[::2]:
+            weight.data *= weight.shape[1] ** -0.5
+        if op == "linear":
+            return linear, leaves((rows, w.dim)) + layers
+        norm = leaves((rows, w.dim), (w.dim,), (w.dim,), dtype=torch.float32)
+        return lambda *inputs: mlp_add_layer_norm(*inputs)[0], leaves((rows, w.dim)) + layers + norm
     images = torch.randn(w.batch, w.channels, w.side, w.side, device=DEVICE)
     wide = leaves((w.dim,), (w.channels, w.dim), (w.patches, w.dim), (w.dim,), dtype=torch.float32)
     return lambda *weights: patch_embed(images, planes, *weights), leaves((w.dim, w.patch, w.patch)) + wide

@@ -20,25 +20,34 @@ import torch
 from harness import DEVICE, ON_GPU, Report
 from workloads import WORKLOADS
 
-from chvit.cli.doctor import dispatchers
 from chvit_kernels import plan_planes, tiles
 from chvit_kernels.attention.lengths import Lengths
-from chvit_kernels.backends import Dispatcher
+from chvit_kernels.backends import Dispatcher, dispatchers
+from chvit_kernels.linear.layout import AddNorm
 from chvit_kernels.tiles import Tiles
 
 CHOICES = {
     "OWN": (16, 32, 64, 128, 256), "STEP": (16, 32, 64, 128), "TAIL": (0, 16), "DESCRIPTORS": (0, 1),
-    "BLOCK_M": (16, 32, 64, 128), "BLOCK_N": (16, 32, 64), "BLOCK_D": (32, 64, 128, 256), "BLOCK_K": (16, 32, 64, 128),
+    "BLOCK_M": (16, 32, 64, 128), "BLOCK_N": (16, 32, 64, 128, 256),
+    "BLOCK_D": (32, 64, 128, 256), "BLOCK_K": (16, 32, 64, 128),
     "ELEMENTS": (512, 1024, 2048, 4096, 8192, 16384), "PER_THREAD": (4, 8, 16, 32),
     "num_warps": (4, 8), "num_stages": (1, 2, 3, 4),
 }  # fmt: skip
-OPS = {"attention": "varlen_attention", "cls": "cls_attention", "layer": "add_layer_norm", "patch": "patch_embed"}
+# The op of each kernel, by the start of its name, in the order of their shares of a step.
+OPS = {
+    "attention": "varlen_attention", "mlp": "mlp", "linear_norm": "linear_add_layer_norm", "layer": "add_layer_norm",
+    "linear_dweight": "linear", "patch": "patch_embed", "cls": "cls_attention",
+}  # fmt: skip
 _GAIN = 0.99  # A smaller gain than 1% is noise.
 
 
 class Case(NamedTuple):
     dispatcher: Dispatcher
     args: tuple[Any, ...]
+
+
+def family(key: str) -> str:
+    return next(start for start in OPS if key.startswith(start))
 
 
 def case_of(key: str, small: bool) -> Case:
@@ -56,7 +65,7 @@ def case_of(key: str, small: bool) -> Case:
     def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=DEVICE)
 
-    op = OPS[kernel.split("_")[0]]
+    op = OPS[family(kernel)]
     lengths = Lengths(op, edges, None, rows, tiles.SHORT if "short" in rest else max(rows, tiles.SHORT + 1))
     args: tuple[Any, ...]
     if op == "varlen_attention":
@@ -70,6 +79,12 @@ def case_of(key: str, small: bool) -> Case:
         )
     elif op == "add_layer_norm":
         args = zeros(rows, w.dim, dtype=dtype), zeros(rows, w.dim), zeros(w.dim), zeros(w.dim), zeros(rows), 1e-6, dtype
+    elif op in ("mlp", "linear"):
+        units = (4 if op == "mlp" else 3) * w.dim
+        args = zeros(rows, w.dim, dtype=dtype), zeros(units, w.dim, dtype=dtype), zeros(units), *[True] * (op == "mlp")
+    elif op == "linear_add_layer_norm":
+        norm = AddNorm(zeros(rows, w.dim), zeros(w.dim), zeros(w.dim), zeros(rows), 1e-6)
+        args = zeros(rows, 4 * w.dim, dtype=dtype), zeros(w.dim, 4 * w.dim, dtype=dtype), zeros(w.dim), norm
     else:
         images, weight = zeros(len(keep), w.channels, w.side, w.side), zeros(w.dim, w.patch, w.patch, dtype=dtype)
         embeddings = zeros(w.dim), zeros(w.channels, w.dim), zeros(2, w.patches, w.dim), zeros(w.dim)
@@ -164,10 +179,11 @@ def main() -> None:
     arch, deadline = tiles.arch_of(DEVICE), time.monotonic() + options.seconds
     table = dict(tiles.table(arch)["tiles"])
     # The gradient of the pixels is no part of training, so the trials do not time it.
-    keys = [key for key in table if options.only in key and "dimages" not in key and key.split("_")[0] in OPS]
+    keys = [key for key in table if options.only in key and "dimages" not in key]
+    keys.sort(key=lambda key: list(OPS).index(family(key)))
     keys.sort(key=lambda key: ("float" in key, key[-1].isdigit() and not key.endswith("/64"), "short" in key))
     if not ON_GPU:
-        keys = list({key.split("_")[0]: key for key in reversed(keys)}.values())
+        keys = list({family(key): key for key in reversed(keys)}.values())
     note = "" if ON_GPU else "No GPU: a rehearsal under the interpreter. Its times mean nothing, and no table is kept."
     report = Report("tune", options.out, note)
     report.save()

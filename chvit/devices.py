@@ -13,7 +13,7 @@ def device_type(accelerator: str) -> str:
 
 def autocast_dtype(precision: str, device: torch.device) -> torch.dtype | None:
     native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and native) else None
+    return torch.bfloat16 if precision in ("bf16", "bfloat16") or (precision == "auto" and native) else None
 
 
 def autocast(precision: str, device: torch.device) -> torch.autocast:

@@ -3,12 +3,14 @@
 from chvit_kernels.attention import varlen_attention
 from chvit_kernels.backends import BackendError, use_backend
 from chvit_kernels.layer_norm import add_layer_norm
+from chvit_kernels.mlp import mlp
 from chvit_kernels.patch_embed import patch_embed, plan_planes
 from chvit_kernels.scale_attention import scale_attention
 
 __all__ = [
     "BackendError",
     "add_layer_norm",
+    "mlp",
     "patch_embed",
     "plan_planes",
     "scale_attention",

@@ -9,7 +9,7 @@ import importlib
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -21,8 +21,12 @@ from chvit_kernels import chooser
 from chvit_kernels.chooser import Trial as Trial
 from chvit_kernels.runtime import capturing, run_while_tracing
 
-NAMES = ("auto", "torch", "triton", "cuda", "flash", "cudnn", "varlen", "cudnn_varlen", "flash3", "flash4", "reference")
+NAMES = (
+    "auto", "torch", "triton", "cuda", "onednn", "cublas",
+    "cudnn", "cudnn_varlen", "varlen", "flash", "flash3", "flash4", "reference",
+)  # fmt: skip
 _MAX_PLANS = 8
+_CPU_MARGIN = 1.25  # Timings on a shared CPU are noisy, so only a clear gain overrules the untimed choice.
 _REMEDY = 'run the forward pass inside `with chvit_kernels.use_backend("reference"):`'
 
 
@@ -39,6 +43,7 @@ _scope = _Scope()
 # The rest is shared by all threads, since autograd runs a backward pass on threads of its own.
 _recordings: dict[int, dict[str, set[str]]] = {}
 _warm_ups: list[None] = []
+_untimed: list[None] = []
 _dispatchers: dict[str, "Dispatcher"] = {}
 
 
@@ -79,17 +84,26 @@ def record(op: str, backend: str) -> None:
         ran.setdefault(op, set()).add(backend)
 
 
-@contextmanager
-def preferring_capturable() -> Iterator[None]:
+def preferring_capturable() -> AbstractContextManager[None]:
     """Let "auto" pass over the backends that a CUDA graph cannot hold, wherever another one can run.
 
     Warm up inside it, so that the warm-up runs the very kernels that the capture will.
     """
-    _warm_ups.append(None)
+    return _counted(_warm_ups)
+
+
+def repeatable_on_cpu() -> AbstractContextManager[None]:
+    """Let "auto" choose by the kind of processor and never by a timing, so that every process gives the same bits."""
+    return _counted(_untimed)
+
+
+@contextmanager
+def _counted(open_contexts: list[None]) -> Iterator[None]:
+    open_contexts.append(None)
     try:
         yield
     finally:
-        _warm_ups.pop()
+        open_contexts.pop()
 
 
 def why_not_capturable(ran: Mapping[str, Set[str]]) -> str | None:
@@ -101,6 +115,10 @@ def why_not_capturable(ran: Mapping[str, Set[str]]) -> str | None:
     return None
 
 
+def _no_backward(*_: Any) -> NoReturn:
+    raise TypeError("this step has no backward pass of its own")
+
+
 class Backend(NamedTuple):
     """One implementation of an op. `declines` takes the arguments of `forward` and gives a reason, or None.
 
@@ -109,7 +127,7 @@ class Backend(NamedTuple):
 
     declines: Callable[..., str | None]
     forward: Callable[..., Any]
-    backward: Callable[..., Any]
+    backward: Callable[..., Any] = _no_backward
     not_capturable: str | None = None
     plans: Callable[..., set[Hashable]] | None = None
 
@@ -120,6 +138,7 @@ class Dispatcher:
 
     `shape_class` and `trial` take the arguments of a backend's `forward`, of which the first is a tensor on the op's
     device. Inputs of one shape class share one choice. `example(device, dtype)` makes small arguments.
+    `on_cpu` takes the same arguments, and names the backend that "auto" takes on a CPU.
     """
 
     name: str
@@ -127,6 +146,7 @@ class Dispatcher:
     shape_class: Callable[..., str]
     trial: Callable[..., Trial]
     example: Callable[[torch.device, torch.dtype], Sequence[Any]]
+    on_cpu: Callable[..., str] = lambda *_: "torch"
     _planned: dict[str, set[Hashable]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -150,6 +170,13 @@ class Dispatcher:
             raise BackendError(f"{self.name}: the fused op does not support {use}; {_REMEDY}")
         return backend
 
+    def for_step(self, backend: str) -> str:
+        """As `request`, for a step of an op that was given `backend`. It passes over a name that the step lacks."""
+        for name in backend, _scope.backend, self._pinned(("auto", *self.backends, "reference")):
+            if name in self.backends:
+                return name
+        return "auto"
+
     def reasons(self, *args: Any) -> dict[str, str | None]:
         """Why each backend declines these arguments; None for those that accept them."""
         return {name: _declines(backend, args) for name, backend in self.backends.items()}
@@ -162,7 +189,7 @@ class Dispatcher:
             return requested
         lead: Tensor = args[0]
         if not lead.is_cuda:
-            return "torch"
+            return self.on_cpu(*args)
         reasons = self.reasons(*args)
         accepting = {name: self.backends[name] for name, reason in reasons.items() if reason is None}
         accepting = {name: backend for name, backend in accepting.items() if self._may_plan(name, args)}
@@ -209,6 +236,16 @@ class Dispatcher:
         return pinned
 
 
+def choose_on_cpu(dispatcher: Dispatcher, shape_class: str, untimed: str, sample: Callable[[], Sequence[Any]]) -> str:
+    """The faster of torch and onednn on the arguments that `sample` makes; `untimed` where they are close."""
+    if _untimed or torch.are_deterministic_algorithms_enabled():
+        return untimed
+    rivals = {name: dispatcher.backends[name] for name in (untimed, "torch", "onednn")}
+    shape_class, cpu = f"{shape_class}, {torch.get_num_threads()} threads", torch.device("cpu")
+    chosen = chooser.choose(dispatcher.name, shape_class, cpu, rivals, lambda: dispatcher.trial(*sample()), _CPU_MARGIN)
+    return chosen or "torch"
+
+
 def _declines(backend: Backend, args: Sequence[Any]) -> str | None:
     return backend.declines(*args) or (backend.not_capturable if capturing() else None)
 
@@ -229,6 +266,10 @@ def _use_that_needs_the_formula(inputs: Sequence[Tensor | None]) -> str | None:
 @run_while_tracing
 def _exporting_to_onnx() -> bool:
     return torch.onnx.is_in_onnx_export()
+
+
+def dispatchers() -> list[Dispatcher]:
+    return list(_dispatchers.values())
 
 
 def refuse_second_derivative(op: str) -> Callable[..., NoReturn]:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from chvit_kernels import onednn
 from chvit_kernels.runtime import capturing, tf32_allowed
 
 PACKAGES = ("triton", "flash-attn", "flash-attn-3", "flash-attn-4")
@@ -58,9 +59,17 @@ class Trial(NamedTuple):
 
 
 def choose(
-    op: str, shape_class: str, device: torch.device, backends: Mapping[str, Any], trial: Callable[[], Trial]
+    op: str,
+    shape_class: str,
+    device: torch.device,
+    backends: Mapping[str, Any],
+    trial: Callable[[], Trial],
+    margin: float = 1.0,
 ) -> str | None:
-    """The fastest of `backends` that is right, or None if none is. They come in order of preference."""
+    """The fastest of `backends` that is right, or None if none is. They come in order of preference.
+
+    The first that is right keeps its place unless another is `margin` times as fast.
+    """
     if len(backends) <= 1 and "torch" in backends:
         return "torch"
     key = (op, shape_class, device, tf32_allowed())
@@ -72,11 +81,11 @@ def choose(
         verdicts.update(measured)
         if not crashed:  # A crash may be a passing lack of memory, so the next process tries again.
             verdicts.update(_publish(_cache_file(*key), verdicts))
-    seconds = {}
+    seconds: dict[str, float] = {}
     for name in backends:
         verdict = verdicts.get(name, math.inf)
         if not isinstance(verdict, str):
-            seconds[name] = verdict
+            seconds[name] = verdict * (margin if seconds else 1)
         elif (op, name) not in _warned:
             _warned.add((op, name))
             warnings.warn(f"chvit dropped the {name} backend of {op} for {shape_class}: {verdict}", stacklevel=2)
@@ -106,15 +115,15 @@ def _measure(backends: Mapping[str, Any], device: torch.device, make: Callable[[
 
 
 def _seconds(run: Callable[[], Any], device: torch.device) -> float:
-    """Wall time, so that a backend pays for its launches too. Calls overlap in threes, as they do in a step."""
-    times = []
+    """Wall time, so that a backend pays for its launches too. On a GPU calls overlap in threes, as in a step."""
+    times, calls = [], 3 if device.type == "cuda" else 1
     for _ in range(_RUNS):
         _wait(device)
         start = time.perf_counter()
-        for _ in range(3):
+        for _ in range(calls):
             run()
         _wait(device)
-        times.append((time.perf_counter() - start) / 3)
+        times.append((time.perf_counter() - start) / calls)
     return statistics.median(times)
 
 
@@ -141,7 +150,7 @@ def _software() -> list[str]:
 
 
 def _cache_file(op: str, shape_class: str, device: torch.device, tf32: bool) -> Path:
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else onednn.processor()
     digest = hashlib.sha256(json.dumps([shape_class, hardware, tf32, _software()]).encode()).hexdigest()
     return cache_folder() / f"{op}-{digest[:24]}.json"
 

@@ -15,13 +15,7 @@ from rich.table import Table
 import chvit
 from chvit.cli.options import AsJson
 from chvit_kernels import chooser, tiles
-from chvit_kernels.backends import BackendError, Dispatcher
-
-_OPS = ("patch_embed.op", "attention.op", "attention.cls_op", "layer_norm.op", "scale_attention.op")
-
-
-def dispatchers() -> list[Dispatcher]:
-    return [importlib.import_module(f"chvit_kernels.{module}").DISPATCHER for module in _OPS]
+from chvit_kernels.backends import BackendError, Dispatcher, dispatchers
 
 
 def examine() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`embed` and `predict`: one row out for each row in, in the form that pycytominer reads."""
 
+import logging
 import re
 import shutil
 import tempfile
@@ -16,6 +17,9 @@ from chvit.errors import InputError, require
 from chvit.inference.config import EmbedConfig, PredictConfig
 from chvit.inference.runner import ModelLike, Runner
 from chvit.inference.tiles import segment
+from chvit_kernels import onednn
+
+log = logging.getLogger("chvit")
 
 _MASKS_MARKER = ".chvit-masks"
 _NAMES_BYTES = 1 << 22
@@ -30,6 +34,8 @@ def embed(model: ModelLike, manifest: str | Path, out: str | Path, **options: An
     runner = Runner(model, manifest, config, config.compile)
     runner.model.check_embeds()
     total = sum(1 for _ in runner.manifest)  # finds a missing file before any work is spent
+    if config.precision == "auto" and runner.device.type == "cpu" and onednn.fast_bfloat16():
+        log.info("This processor multiplies bfloat16 much faster than float32; --precision bfloat16 uses that.")
     with runner.running():
         names = [f"{config.prefix}Embedding_{i:04d}" for i in range(runner.model.backbone.num_features)]
         with _writer(out, runner.manifest, [], names) as write:

@@ -62,7 +62,7 @@ def remap(model: Backbone, names: Sequence[str], sources: Sources, pixels: Mappi
         if model.reads != "branches":
             parameter.requires_grad_(model.get_parameter(name).requires_grad)
     if model.gives == "features":
-        edited.grad_checkpointing = model.grad_checkpointing
+        edited.grad_checkpointing, edited.bfloat16_stream = model.grad_checkpointing, model.bfloat16_stream
     return edited.to(next(model.parameters()).device)
 
 

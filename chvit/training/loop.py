@@ -28,6 +28,7 @@ from chvit.training.objectives.base import Objective
 from chvit.training.prepare import TrainingData
 from chvit.training.speed import Speed, describe
 from chvit.training.step import Part, Step, adamw
+from chvit_kernels.backends import repeatable_on_cpu
 
 log = logging.getLogger("chvit")
 
@@ -69,7 +70,8 @@ def fit(
         loop = _Loop(fabric, objective, speed, data, run, loggers if fabric.is_global_zero else (), callbacks)
         status = "failed"
         try:
-            loop.train()
+            with repeatable_on_cpu():  # so that a resumed run multiplies as its first part did
+                loop.train()
             status = "success"
         except torch.OutOfMemoryError:
             raise InputError(

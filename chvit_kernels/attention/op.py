@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from chvit_kernels import onednn
 from chvit_kernels.attention import dense, grouped, peers, reference, torch_backend
 from chvit_kernels.attention.lengths import Lengths, check_form, example_lengths
 from chvit_kernels.backends import (
@@ -13,6 +14,7 @@ from chvit_kernels.backends import (
     BackendError,
     Dispatcher,
     Trial,
+    choose_on_cpu,
     lazy_backend,
     record,
     refuse_second_derivative,
@@ -21,6 +23,7 @@ from chvit_kernels.checks import check_devices, check_float
 from chvit_kernels.runtime import autocast_dtype, random_like, triton_declines
 
 _OP = "varlen_attention"
+_LONG_ON_CPU = 512
 
 
 def varlen_attention(
@@ -154,6 +157,20 @@ def _trial(qkv: Tensor, lengths: Lengths, scale: float) -> Trial:
     return Trial(run, pairs, qkv.dtype)
 
 
+def _on_cpu(qkv: Tensor, lengths: Lengths, scale: float) -> str:
+    """oneDNN takes a head at a time, so it can pay only for long sequences. It wins in bfloat16, on few threads."""
+    if len(qkv) < _LONG_ON_CPU * max(lengths.count, 1) or onednn.declines(qkv):
+        return "torch"
+
+    def sample() -> tuple[Any, ...]:
+        edges = torch.tensor([0, 800], dtype=torch.int32, device="cpu")
+        return qkv.new_empty(800, 3, 2, qkv.shape[3]), Lengths(_OP, edges, edges, 800, 800), scale
+
+    pays = qkv.dtype == torch.bfloat16 and onednn.expected_to_win() and onednn.fast_bfloat16()
+    untimed = "onednn" if pays and torch.get_num_threads() <= 4 else "torch"
+    return choose_on_cpu(DISPATCHER, f"{qkv.dtype}, heads of {qkv.shape[3]}", untimed, sample)
+
+
 def _example(device: torch.device, dtype: torch.dtype) -> tuple[Any, ...]:
     return torch.zeros(146, 3, 2, 64, device=device, dtype=dtype), example_lengths(_OP, device), 0.125
 
@@ -169,8 +186,10 @@ DISPATCHER = Dispatcher(
         "cudnn_varlen": peers.CUDNN_VARLEN,
         "torch": torch_backend.TORCH,
         "cudnn": torch_backend.CUDNN,
+        "onednn": torch_backend.ONEDNN,
     },
     _shape_class,
     _trial,
     _example,
+    _on_cpu,
 )

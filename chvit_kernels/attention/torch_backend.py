@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chvit_kernels.attention import dense, grouped, reference
+from chvit_kernels import onednn
+from chvit_kernels.attention import dense, grouped, onednn_kernel, reference
 from chvit_kernels.attention.lengths import READS_LENGTHS, Lengths
 from chvit_kernels.backends import Backend, accepts_all
 from chvit_kernels.runtime import capturing, fresh
@@ -63,4 +64,5 @@ def through_sdpa(qkv: Tensor, cu: Tensor, host: Tensor | None, max_seqlen: int, 
 
 TORCH = _varlen(accepts_all, lambda qkv: dense.best(qkv))
 CUDNN = _varlen(_cudnn_declines, lambda _: dense.CUDNN)._replace(plans=_cudnn_plans)
+ONEDNN = _varlen(onednn.declines, lambda _: onednn_kernel.ONEDNN)
 CLS = Backend(accepts_all, _cls_forward, _cls_backward, READS_LENGTHS)

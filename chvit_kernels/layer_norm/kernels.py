@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["scale_ptr"])
 def layer_norm_forward(
     x_ptr: tl.tensor, residual_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, scale_ptr: tl.tensor,
     normed_ptr: tl.tensor, total_ptr: tl.tensor, stats_ptr: tl.tensor,
@@ -34,7 +34,7 @@ def layer_norm_forward(
     tl.store(stats_ptr + 2 * row + 1, rstd, row < rows)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["scale_ptr"])
 def layer_norm_backward(
     d_normed_ptr: tl.tensor, d_total_ptr: tl.tensor, total_ptr: tl.tensor, stats_ptr: tl.tensor,
     weight_ptr: tl.tensor, scale_ptr: tl.tensor,
@@ -42,12 +42,14 @@ def layer_norm_backward(
     rows: int, d_normed_stride: tl.tensor, d_total_stride: tl.tensor,
     D: tl.constexpr, BLOCK_D: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    # A program takes every num_programs-th block of rows, and leaves its own sums for the weight and the bias.
+    # A program takes every num_programs-th block of rows, and leaves its own sums over them: for the weight, for the
+    # bias, and of d_x, which is the bias gradient of the layer that made x.
     program = tl.program_id(0)
     col = tl.arange(0, BLOCK_D)
     weight = tl.load(weight_ptr + col, col < D, 0.0).to(tl.float32)
     d_weight = tl.zeros([ROWS, BLOCK_D], tl.float32)
     d_bias = tl.zeros([ROWS, BLOCK_D], tl.float32)
+    d_x_sum = tl.zeros([ROWS, BLOCK_D], tl.float32)
     for first in range(program * ROWS, rows, tl.num_programs(0) * ROWS):
         row = (first + tl.arange(0, ROWS)).to(tl.int64)
         live = (row < rows)[:, None] & (col < D)[None, :]
@@ -67,5 +69,7 @@ def layer_norm_backward(
         if scale_ptr is not None:
             d_sum *= tl.load(scale_ptr + row, row < rows, 0.0).to(tl.float32)[:, None]
         tl.store(d_x_ptr + at, d_sum, live)
-    tl.store(partial_ptr + 2 * program * D + col, tl.sum(d_weight, 0), col < D)
-    tl.store(partial_ptr + (2 * program + 1) * D + col, tl.sum(d_bias, 0), col < D)
+        d_x_sum += d_sum
+    tl.store(partial_ptr + 3 * program * D + col, tl.sum(d_weight, 0), col < D)
+    tl.store(partial_ptr + (3 * program + 1) * D + col, tl.sum(d_bias, 0), col < D)
+    tl.store(partial_ptr + (3 * program + 2) * D + col, tl.sum(d_x_sum, 0), col < D)

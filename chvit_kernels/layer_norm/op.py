@@ -9,6 +9,7 @@ from torch import Tensor
 from chvit_kernels.backends import Backend, Dispatcher, Trial, accepts_all, lazy_backend, refuse_second_derivative
 from chvit_kernels.checks import check_devices, check_float, check_shape
 from chvit_kernels.layer_norm import reference, torch_backend
+from chvit_kernels.layer_norm.layout import Saved
 from chvit_kernels.runtime import autocast_dtype, bucket, random_like, triton_declines
 
 _OP = "add_layer_norm"
@@ -38,10 +39,7 @@ def add_layer_norm(
     check_shape(_OP, "residual", residual, x.shape)
     check_shape(_OP, "weight", weight, (width,))
     check_shape(_OP, "bias", bias, (width,))
-    if scale is not None:
-        check_shape(_OP, "scale", scale, x.shape[:-1])
-        if scale.requires_grad:
-            raise ValueError(f"{_OP}: scale requires a gradient; it needs a constant, so multiply x by it yourself")
+    check_scale(_OP, scale, x)
     check_devices(_OP, x=x, residual=residual, weight=weight, bias=bias, scale=scale)
 
     backend, dtype = DISPATCHER.request(backend, x, residual, weight, bias), autocast_dtype(x)
@@ -52,6 +50,13 @@ def add_layer_norm(
         x.reshape(-1, width), residual.reshape(-1, width), weight, bias, scale, eps, dtype, backend
     )
     return normed.view(x.shape), total.view(x.shape)
+
+
+def check_scale(op: str, scale: Tensor | None, x: Tensor) -> None:
+    if scale is not None:
+        check_shape(op, "scale", scale, x.shape[:-1])
+        if scale.requires_grad:
+            raise ValueError(f"{op}: scale requires a gradient; it needs a constant, so multiply x by it yourself")
 
 
 @torch.library.custom_op("chvit::add_layer_norm", mutates_args=())
@@ -78,7 +83,7 @@ def _(x: Tensor, residual: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @torch.library.custom_op("chvit::add_layer_norm_backward", mutates_args=())
-def _backward(
+def backward(
     d_normed: Tensor,
     d_total: Tensor,
     total: Tensor,
@@ -88,16 +93,17 @@ def _backward(
     x_dtype: torch.dtype,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of x and the residual, and [3, D]: those of the weight and the bias, and the first summed."""
     x = total.new_empty((), dtype=x_dtype).expand_as(total)  # Not saved; the choice needs its shape and dtype alone.
     chosen = DISPATCHER.select(backend, x, total, weight, weight, scale, 1e-6, d_normed.dtype)
-    return chosen.backward(d_normed, d_total, total, stats, weight, scale, x_dtype)
+    return chosen.backward(d_normed, d_total, Saved(total, stats, weight, scale), x_dtype)
 
 
-@_backward.register_fake
+@backward.register_fake
 def _(d_normed: Tensor, d_total: Tensor, total: Tensor, stats: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     *_, x_dtype, _ = rest
     d_x = total.new_empty(total.shape, dtype=x_dtype)
-    return d_x, total.new_empty(total.shape), stats.new_empty((2, total.shape[1]))
+    return d_x, total.new_empty(total.shape), stats.new_empty((3, total.shape[1]))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
@@ -109,12 +115,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 
 def _differentiate(ctx: Any, d_normed: Tensor, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    d_x, d_residual, d_affine = _backward(d_normed, d_total, *ctx.saved_tensors, ctx.x_dtype, ctx.backend)
-    return d_x, d_residual, d_affine[0], d_affine[1], None, None, None, None
+    d_x, d_residual, sums = backward(d_normed, d_total, *ctx.saved_tensors, ctx.x_dtype, ctx.backend)
+    return d_x, d_residual, sums[0], sums[1], None, None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
-_backward.register_autograd(refuse_second_derivative(_OP))
+backward.register_autograd(refuse_second_derivative(_OP))
 
 
 def _triton_declines(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> str | None:
@@ -139,7 +145,7 @@ def _trial(
     def passes(backend: Backend, *inputs: Any) -> tuple[Tensor, ...]:
         x, residual, weight, bias, scale, d_normed, d_total = inputs
         normed, total, stats = backend.forward(x, residual, weight, bias, scale, eps, d_normed.dtype)
-        return normed, total, *backend.backward(d_normed, d_total, total, stats, weight, scale, x.dtype)
+        return normed, total, *backend.backward(d_normed, d_total, Saved(total, stats, weight, scale), x.dtype)
 
     inputs = (x, residual, weight, bias, scale, d_normed, d_total)
     expected = passes(DISPATCHER.backends["torch"], *(None if t is None else t.double() for t in inputs))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from chvit_kernels.layer_norm.layout import Saved
 from chvit_kernels.layer_norm.reference import add
 from chvit_kernels.runtime import without_autocast
 
@@ -22,15 +23,8 @@ def forward(
 
 
 @without_autocast
-def backward(
-    d_normed: Tensor,
-    d_total: Tensor,
-    total: Tensor,
-    stats: Tensor,
-    weight: Tensor,
-    scale: Tensor | None,
-    x_dtype: torch.dtype,
-) -> tuple[Tensor, Tensor, Tensor]:
+def backward(d_normed: Tensor, d_total: Tensor, saved: Saved, x_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    total, stats, weight, scale = saved
     wide = _wide(total)
     mean, rstd = stats[:, :1].contiguous(), stats[:, 1:].contiguous()
     weight = weight.to(wide)
@@ -38,5 +32,5 @@ def backward(
         d_normed.to(wide).contiguous(), total.to(wide), weight.shape, mean, rstd, weight, weight, [True] * 3
     )
     d_sum += d_total
-    d_x = d_sum.to(x_dtype, copy=True) if scale is None else (d_sum * scale[:, None]).to(x_dtype)
-    return d_x, d_sum.to(total.dtype), torch.stack([d_weight, d_bias])
+    d_x = d_sum if scale is None else d_sum * scale[:, None]
+    return d_x.to(x_dtype, copy=scale is None), d_sum.to(total.dtype), torch.stack([d_weight, d_bias, d_x.sum(0)])

@@ -7,6 +7,7 @@ from torch import Tensor
 from chvit_kernels import tiles
 from chvit_kernels.launching import on_device
 from chvit_kernels.layer_norm.kernels import layer_norm_backward, layer_norm_forward
+from chvit_kernels.layer_norm.layout import Saved
 from chvit_kernels.runtime import fresh
 
 
@@ -39,20 +40,13 @@ def forward(
     return normed, total, stats
 
 
-def backward(
-    d_normed: Tensor,
-    d_total: Tensor,
-    total: Tensor,
-    stats: Tensor,
-    weight: Tensor,
-    scale: Tensor | None,
-    x_dtype: torch.dtype,
-) -> tuple[Tensor, Tensor, Tensor]:
+def backward(d_normed: Tensor, d_total: Tensor, saved: Saved, x_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    total, stats, weight, scale = saved
     d_normed, d_total, (rows, width) = _rows(d_normed), _rows(d_total), total.shape
     shape = _shape("layer_norm_backward", total)
     programs = min(triton.cdiv(rows, shape["ROWS"]), tiles.lookup("layer_norm_backward", total.device)["PROGRAMS"])
     d_x, d_residual = fresh(total.shape, total, x_dtype), fresh(total.shape, total)
-    partial = fresh((programs, 2, width), total, torch.float32)
+    partial = fresh((programs, 3, width), total, torch.float32)
     with on_device(total):
         layer_norm_backward[(programs,)](
             d_normed, d_total, total, stats, weight.contiguous(), scale, d_x, d_residual, partial,

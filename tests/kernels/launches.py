@@ -4,6 +4,8 @@ import torch
 
 from chvit_kernels import tiles
 from chvit_kernels.attention.lengths import Lengths
+from chvit_kernels.layer_norm.layout import Saved
+from chvit_kernels.linear.layout import AddNorm
 
 
 def _empty(*shape, dtype=torch.float32):
@@ -11,16 +13,17 @@ def _empty(*shape, dtype=torch.float32):
 
 
 def with_descriptors(wanted=True):
-    """sm_90's tiles for attention, with tensor descriptors."""
+    """sm_90's tiles for attention and the linear layers, with or without tensor descriptors; None changes nothing."""
     table = tiles.table(90)["tiles"]
-    return tiles.override({key: table[key] | {"DESCRIPTORS": 1} for key in table if wanted and "attention" in key})
+    keys = [key for key in table if wanted is not None and key.startswith(("attention", "linear", "mlp"))]
+    return tiles.override({key: table[key] | {"DESCRIPTORS": int(wanted)} for key in keys})
 
 
 def _lengths(rows, sequences, max_seqlen=1569):
     return Lengths("", _empty(sequences + 1, dtype=torch.int32), None, rows, max_seqlen)
 
 
-def attention(dtype, size, batches=((56_512, 64),), tf32=False, max_seqlen=1569, descriptors=False):
+def attention(dtype, size, batches=((56_512, 64),), tf32=False, max_seqlen=1569, descriptors=None):
     from chvit_kernels.attention import triton_backend as launch
 
     torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
@@ -68,4 +71,18 @@ def layer_norm(dtype, width, batches=((56_512, 64),)):
         weight, scale = _empty(width), _empty(rows) if width == 384 else None
         x, residual = _empty(rows, width, dtype=dtype), _empty(rows, width)
         normed, total, stats = kernels.forward(x, residual, weight, weight, scale, 1e-6, dtype)
-        kernels.backward(normed, total, total, stats, weight, scale, dtype)
+        kernels.backward(normed, total, Saved(total, stats, weight, scale), dtype)
+
+
+def linear(dtype, width, batches=((56_512, 64),), descriptors=None):
+    from chvit_kernels.linear import triton_backend as layer
+    from chvit_kernels.mlp import triton_backend as mlp
+
+    for rows, _ in batches:
+        x, vector = _empty(rows, width, dtype=dtype), _empty(width)
+        first, second = _empty(4 * width, width, dtype=dtype), _empty(width, 4 * width, dtype=dtype)
+        with with_descriptors(descriptors):
+            hidden, pre = mlp.forward(x, first, _empty(4 * width), True)
+            mlp.backward(x, second, pre)
+            layer.norm_forward(hidden, second, vector, AddNorm(_empty(rows, width), vector, vector, _empty(rows), 1e-6))
+            layer.backward(_empty(rows, 3 * width, dtype=dtype), x)

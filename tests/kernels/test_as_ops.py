@@ -6,17 +6,21 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from chvit_kernels import add_layer_norm, patch_embed, plan_planes, use_backend, varlen_attention
 from chvit_kernels.attention import cls_attention
+from chvit_kernels.linear import linear
+from chvit_kernels.mlp import mlp_add_layer_norm
 from chvit_kernels.patch_embed.layout import Planes
 from tests.proof import DEVICE, passes
 
 pytestmark = pytest.mark.kernel
 backends = pytest.mark.parametrize("backend", ["torch", "triton"])
-OPS = ["varlen_attention", "cls_attention", "add_layer_norm", "patch_embed"]
+OPS = ["varlen_attention", "cls_attention", "add_layer_norm", "patch_embed", "linear", "mlp_hidden"]
 SHAPES = {
     "varlen_attention": [(7, 3, 1, 16)],
     "cls_attention": [(2, 1, 16), (7, 2, 1, 16)],
     "add_layer_norm": [(5, 16), (5, 16), (16,), (16,)],
     "patch_embed": [(2, 2, 4, 8), (16, 4, 4), (16,), (2, 16), (2, 2, 16), (16,)],
+    "linear": [(5, 16), (24, 16), (24,)],
+    "mlp_hidden": [(5, 16), (24, 16), (24,), (16, 24), (16,), (5, 16), (16,), (16,)],
 }
 
 
@@ -31,11 +35,13 @@ def public(op, edges, planes):
         "cls_attention": lambda q, kv: cls_attention(q, kv, edges),
         "add_layer_norm": lambda *inputs: add_layer_norm(*inputs)[0],
         "patch_embed": lambda images, *weights: patch_embed(images, planes, *weights),
+        "linear": linear,
+        "mlp_hidden": lambda *inputs: mlp_add_layer_norm(*inputs)[0],
     }[op]
 
 
 @backends
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OPS[:4])
 def test_opcheck(op, backend):
     inputs = [torch.randn(shape, device=DEVICE, requires_grad=True) for shape in SHAPES[op]]
     edges, planes = layout()
@@ -46,6 +52,24 @@ def test_opcheck(op, backend):
         "patch_embed": (*inputs, planes.table, None, None, 2),
     }[op]
     assert set(torch.library.opcheck(getattr(torch.ops.chvit, op), (*arguments, backend)).values()) == {"SUCCESS"}
+
+
+@backends
+def test_opcheck_of_the_steps_of_linear_layers(backend):
+    x, weight, bias, y = (torch.randn(shape, device=DEVICE) for shape in [(5, 16), (24, 16), (24,), (5, 24)])
+    x, weight, y = x.bfloat16(), weight.bfloat16(), y.bfloat16()
+    steps = {
+        "linear": (x, weight, bias),
+        "weight_gradient": (y, x),
+        "weight_and_bias_gradient": (y, x),
+        "linear_add_layer_norm": (x, weight, bias, y.float(), bias, bias, None, 1e-6),
+        "mlp_hidden": (x, weight, bias, backend == "triton"),
+        "mlp_hidden_backward": (x, weight.T, y),
+    }
+    for op, arguments in steps.items():
+        torch.library.opcheck(
+            getattr(torch.ops.chvit, op), (*arguments, backend), test_utils=("test_schema", "test_faketensor")
+        )
 
 
 @backends
@@ -84,5 +108,6 @@ def test_on_cuda_a_trace_holds_the_op_and_leaves_the_choice_to_run_time(op):
         function = public(op, edges, Planes(table, edges))
         out = torch.compile(function, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)(*inputs)
     assert out.device.type == "cuda"
-    (call,) = [node for node in graphs[0].graph.nodes if f"chvit.{op}" in str(node.target)]
+    nodes = [node for part in graphs[0].modules() for node in part.graph.nodes]
+    (call,) = [node for node in nodes if f"chvit.{op}." in f"{node.target}."]
     assert call.args[-1] == "auto"

@@ -21,7 +21,11 @@ EVERYTHING = os.environ.get("CHVIT_COMPILE_ALL") == "1"
 archs = pytest.mark.parametrize("arch", ARCHS)
 # Totals and counts that Triton would specialise on: 1, multiples of 16, and neither.
 BATCHES = ((56_512, 64), (1, 1), (4_097, 7))
-HEADLINE = [(launches.attention, BF16, 64), (launches.patch_embed, BF16, 16, torch.uint16)]
+HEADLINE = [
+    (launches.attention, BF16, 64),
+    (launches.patch_embed, BF16, 16, torch.uint16),
+    (launches.linear, BF16, 384),
+]
 
 
 def cases(covering, *axes):
@@ -91,6 +95,24 @@ def test_the_tables_of_other_gpus_at_the_headline_shapes(arch):
 def test_a_gpu_without_a_table_takes_the_nearest():
     assert [tiles.table(arch) for arch in (87, 103, 121, 130)] == [tiles.table(arch) for arch in (86, 100, 120, 86)]
     assert all(tiles.table(arch)["tiles"].keys() == tiles.table(80)["tiles"].keys() for arch in ARCHS + OTHER_ARCHS)
+
+
+@archs
+@pytest.mark.parametrize(
+    ("dtype", "width"),
+    cases([(BF16, 384), (FP16, 512), (FP32, 192)], [BF16, FP16, FP32], [192, 384, 512]),
+    ids=str,
+)
+def test_linear_layers(arch, dtype, width):
+    kernels = compiled(launches.linear, arch, dtype, width, BATCHES)
+    assert len({kernel.hash for kernel in kernels}) == 4, "a change of the token total compiled something again"
+    for kernel in kernels[:4]:
+        assert kernel.fits() and "atom." not in kernel.ptx, kernel.name
+        assert kernel.has_wide_loads() or "cp.async.bulk.tensor" in kernel.ptx, kernel.name
+        assert kernel.uses_tensor_cores() == (dtype != FP32), kernel.name
+        if dtype == BF16 and width == 384:
+            assert kernel.spilled_bytes() == 0, kernel.name
+            assert ("wgmma" in kernel.ptx and "cp.async.bulk.tensor" in kernel.ptx) == (arch == 90), kernel.name
 
 
 def test_clearing_padding():

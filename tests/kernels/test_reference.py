@@ -4,15 +4,23 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from chvit_kernels import BackendError, add_layer_norm, patch_embed, plan_planes, use_backend, varlen_attention
+from chvit_kernels import BackendError, add_layer_norm, mlp, patch_embed, plan_planes, use_backend, varlen_attention
 from chvit_kernels.attention import cls_attention
 from chvit_kernels.backends import current_backend
+from chvit_kernels.linear import linear, linear_add_layer_norm
 from chvit_kernels.patch_embed.layout import Planes
 from chvit_kernels.scale_attention import first_token_attention, scale_attention
 
 EDGES = torch.tensor([0, 4, 4, 6], dtype=torch.int32)
 PLANES = plan_planes(torch.tensor([[True, True], [False, True]]))
 REMEDY = r'use_backend\("reference"\)'
+
+
+def named():
+    """On a CPU, "auto" computes so small a layer by its formula, which supports everything."""
+    return "torch" if current_backend() == "auto" else "auto"
+
+
 # Each op as a function of `cu_seqlens`, the plan and its differentiable inputs, with the shapes of those.
 OPS = {
     "varlen_attention": (lambda cu, _, qkv: varlen_attention(qkv, cu, 4, cu_seqlens_host=cu), [(7, 3, 2, 4)]),
@@ -22,6 +30,12 @@ OPS = {
         lambda _, planes, images, *weights: patch_embed(images, planes, *weights),
         [(2, 2, 2, 4), (3, 2, 2), (3,), (2, 3), (2, 2, 3), (3,)],
     ),
+    "linear": (lambda cu, _, *inputs: linear(*inputs, backend=named()), [(3, 4), (5, 4), (5,)]),
+    "linear_add_layer_norm": (
+        lambda cu, _, *inputs: linear_add_layer_norm(*inputs, backend=named())[0],
+        [(3, 4), (5, 4), (5,), (3, 5), (5,), (5,)],
+    ),
+    "mlp": (lambda cu, _, *inputs: mlp(*inputs, backend=named()), [(3, 4), (5, 4), (5,), (2, 5), (2,)]),
     "scale_attention": (lambda cu, _, qkv: scale_attention(qkv), [(2, 3, 3, 2, 4)]),
     "first_token_attention": (lambda cu, _, q, kv: first_token_attention(q, kv), [(2, 2, 4), (2, 3, 2, 2, 4)]),
 }

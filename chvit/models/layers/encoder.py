@@ -1,7 +1,8 @@
 """The pre-norm Transformer that every model shares, over flat tokens [T, D].
 
-Each residual add is fused into the norm that follows it. So a block hands on two tensors: the float32 residual
-stream, and its last branch, which is still to be added. Parameter names are those of the official ChannelViT.
+Each residual add is fused into the norm that follows it, and both into the layer before them. So a block hands on two
+tensors: the residual stream, and either its last branch, which is still to be added, or the next block's norm of the
+stream. Parameter names are those of the official ChannelViT.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,9 @@ from chvit.errors import InputError
 from chvit.models.layers.sequences import Packed, Sequences
 from chvit_kernels import add_layer_norm, use_backend
 from chvit_kernels.backends import current_backend
+from chvit_kernels.linear import linear, linear_add_layer_norm
+from chvit_kernels.mlp import mlp, mlp_add_layer_norm
+from chvit_kernels.runtime import autocast_dtype
 
 NormLayer = Callable[[int], nn.Module]
 Scales = tuple[Tensor | None, Tensor | None]
@@ -36,10 +40,10 @@ def init_linear(module: nn.Module) -> None:
 
 def add_norm(norm: nn.Module, branch: Tensor | None, stream: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     """`norm(stream + scale * branch)` in the dtype of the norm's weights or of autocast, and that sum."""
-    if branch is not None and is_plain(norm, nn.LayerNorm) and norm.bias is not None:
+    if branch is not None and _fusable(norm, nn.LayerNorm):
         return add_layer_norm(branch, stream, norm.weight, norm.bias, eps=norm.eps, scale=scale)
     if branch is not None:
-        stream = stream + (branch if scale is None else branch * scale[:, None])
+        stream = stream + (branch if scale is None else (branch * scale[:, None]).to(stream.dtype))
     return norm(stream.to(next(norm.parameters(), stream).dtype)), stream
 
 
@@ -47,6 +51,27 @@ def is_plain(module: nn.Module, kind: type[Module]) -> TypeGuard[Module]:
     """Whether a kernel may stand in for `module`. One with a hook, an adapter or its own `forward` gets called."""
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return type(module) is kind and not hooked and "forward" not in module.__dict__
+
+
+def _fusable(layer: nn.Module, kind: type[Module], needs_bias: bool = True) -> TypeGuard[Module]:
+    """Whether a kernel may read the parameters of a Linear or LayerNorm. Quantised ones are tensor subclasses."""
+    return (
+        is_plain(layer, kind)
+        and type(layer.weight) in (nn.Parameter, Tensor)
+        and (layer.bias is not None or not needs_bias)
+    )
+
+
+def _idle(*modules: nn.Module) -> bool:
+    """Whether all of `modules` would return their input, with nobody looking."""
+    return all(
+        is_plain(each, nn.Identity) or (is_plain(each, nn.Dropout) and not (each.training and each.p))
+        for each in modules
+    )
+
+
+def _apply(layer: nn.Module, x: Tensor) -> Tensor:
+    return linear(x, layer.weight, layer.bias) if _fusable(layer, nn.Linear, needs_bias=False) else layer(x)
 
 
 class Attention(nn.Module):
@@ -72,21 +97,25 @@ class Attention(nn.Module):
 
     def packed(self, x: Tensor, sequences: Sequences, first_only: bool) -> Tensor:
         """[T, D] -> [T, D], or [B, D] for the first row of each sequence."""
+        return self.proj_drop(_apply(self.proj, self.attend(x, sequences, first_only)))
+
+    def attend(self, x: Tensor, sequences: Sequences, first_only: bool) -> Tensor:
+        """As `packed`, before the projection."""
         heads, dim = (self.num_heads, self.head_dim), x.shape[1]
         fused = is_plain(self.attn_drop, nn.Dropout) or is_plain(self.attn_drop, nn.Identity)
         dropout = getattr(self.attn_drop, "p", 0.0) if self.attn_drop.training else 0.0
-        if fused and first_only and dropout == 0 and is_plain(self.qkv, nn.Linear):
+        if fused and first_only and dropout == 0 and _fusable(self.qkv, nn.Linear, needs_bias=False):
             q_weight, kv_weight = self.qkv.weight.split([dim, 2 * dim])
             q_bias, kv_bias = (None, None) if self.qkv.bias is None else self.qkv.bias.split([dim, 2 * dim])
-            q = F.linear(sequences.first(x), q_weight, q_bias).unflatten(1, heads)
-            out = sequences.attend_first(q, F.linear(x, kv_weight, kv_bias).unflatten(1, (2, *heads)), self.scale)
-            return self.proj_drop(self.proj(out.flatten(1)))
+            q = linear(sequences.first(x), q_weight, q_bias).unflatten(1, heads)
+            out = sequences.attend_first(q, linear(x, kv_weight, kv_bias).unflatten(1, (2, *heads)), self.scale)
+            return out.flatten(1)
         if fused:
-            out = sequences.attend(self.qkv(x).unflatten(1, (3, *heads)), self.scale, dropout).flatten(1)
+            out = sequences.attend(_apply(self.qkv, x).unflatten(1, (3, *heads)), self.scale, dropout).flatten(1)
         else:  # A hook on `attn_drop` is how users of the official model read its attention maps.
             out = torch.cat([self._with_maps(qkv)[0].flatten(0, 1) for qkv in sequences.batches(self.qkv(x))])
             out = F.pad(out, (0, 0, 0, x.shape[0] - out.shape[0]))
-        return self.proj_drop(self.proj(sequences.first(out) if first_only else out))
+        return sequences.first(out) if first_only else out
 
     def _with_maps(self, qkv: Tensor) -> tuple[Tensor, Tensor]:
         """[..., L, 3D] -> [..., L, D], and the maps [..., H, L, L]."""
@@ -104,7 +133,16 @@ class Mlp(nn.Module):
         self.drop = nn.Dropout(drop)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.drop(self.fc2(self.drop(self.act(self.fc1(x)))))
+        if parameters := self.for_kernel():
+            return mlp(x, *parameters)
+        return self.drop(_apply(self.fc2, self.drop(self.act(_apply(self.fc1, x)))))
+
+    def for_kernel(self) -> tuple[Tensor, Tensor, Tensor, Tensor] | None:
+        """The weights and biases, if the fused MLP may stand in for the layers."""
+        erf_gelu = is_plain(self.act, nn.GELU) and self.act.approximate == "none"
+        if erf_gelu and _fusable(self.fc1, nn.Linear) and _fusable(self.fc2, nn.Linear) and _idle(self.drop):
+            return self.fc1.weight, self.fc1.bias, self.fc2.weight, self.fc2.bias
+        return None
 
 
 class LayerScale(nn.Module):
@@ -131,6 +169,13 @@ def draw_drop_path(rates: list[float], images: int, device: torch.device) -> Ten
     """[images, R]: for each image and branch, 0 with the branch's rate, else 1 / (1 - rate)."""
     draws = torch.rand(len(rates), images, device=device, dtype=torch.float32)
     return torch.stack([(own >= rate) / (1 - rate) for own, rate in zip(draws, rates, strict=True)], 1)
+
+
+class NextNorm(NamedTuple):
+    """The first norm of the next block, and the drop-path factors per row of the branch that is added before it."""
+
+    norm: nn.LayerNorm
+    scale: Tensor | None
 
 
 class Block(nn.Module):
@@ -179,25 +224,55 @@ class Block(nn.Module):
         branch: Tensor | None = None,
         scales: Scales = (None, None),
         first_only: bool = False,
+        normed: Tensor | None = None,
+        next_norm: NextNorm | None = None,
     ) -> Any:
         """`packed`, as the model calls it; or the official call, [B, L, D] -> [B, L, D] or its attention maps."""
         if sequences is not None:
-            return self.packed(x, sequences, branch, scales, first_only)
+            return self.packed(x, sequences, branch, scales, first_only, normed, next_norm)
         if return_attention:
             return self.attn(self.norm1(x))[1]
         return self.alone(x.flatten(0, 1), Packed.equal(x.shape[0], x.shape[1], x.device)).view(x.shape)
 
     def packed(
-        self, stream: Tensor, sequences: Sequences, branch: Tensor | None, scales: Scales, first_only: bool
+        self,
+        stream: Tensor,
+        sequences: Sequences,
+        branch: Tensor | None,
+        scales: Scales,
+        first_only: bool,
+        normed: Tensor | None = None,
+        next_norm: NextNorm | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The stream [T, D] and the branch still to add -> the same two, one block on; [B, D] with `first_only`.
 
-        `scales` holds the drop-path factors per row of the incoming branch and of this block's attention.
+        `scales` holds the drop-path factors per row of the incoming branch and of this block's attention. With
+        `next_norm`, the block adds its own branch, and gives the next block's `normed` in its place.
         """
-        normed, stream = add_norm(self.norm1, branch, stream, scales[0])
-        attended = self.ls1(self.attn(normed, sequences=sequences, first_only=first_only))
-        normed, stream = add_norm(self.norm2, attended, sequences.first(stream) if first_only else stream, scales[1])
-        return stream, self.ls2(self._mix(normed, sequences))
+        if normed is None:
+            normed, stream = add_norm(self.norm1, branch, stream, scales[0])
+        normed, stream = self._add_attention(
+            normed, sequences.first(stream) if first_only else stream, sequences, scales[1], first_only
+        )
+        if next_norm is None:
+            return stream, self.ls2(self._mix(normed, sequences))
+        (norm, scale), parameters = next_norm, self.mlp.for_kernel()
+        assert parameters is not None
+        normed, stream = mlp_add_layer_norm(
+            normed, *parameters, stream, norm.weight, norm.bias, eps=norm.eps, scale=scale
+        )
+        return stream, normed
+
+    def _add_attention(
+        self, normed: Tensor, stream: Tensor, sequences: Sequences, scale: Tensor | None, first_only: bool
+    ) -> tuple[Tensor, Tensor]:
+        """`norm2` of the stream with the attention branch added, and that stream."""
+        attn, norm = self.attn, self.norm2
+        plain = is_plain(attn, Attention) and _fusable(attn.proj, nn.Linear) and _idle(attn.proj_drop, self.ls1)
+        if not (plain and _fusable(norm, nn.LayerNorm)):
+            return add_norm(norm, self.ls1(attn(normed, sequences=sequences, first_only=first_only)), stream, scale)
+        layer = attn.attend(normed, sequences, first_only), attn.proj.weight, attn.proj.bias
+        return linear_add_layer_norm(*layer, stream, norm.weight, norm.bias, eps=norm.eps, scale=scale)
 
     def _mix(self, rows: Tensor, sequences: Any) -> Tensor:
         return self.mlp(rows)
@@ -213,12 +288,21 @@ class Block(nn.Module):
         return rows + (branch if for_mlp is None else branch * for_mlp[:, None])
 
 
+def _may_fuse(block: Any, following: Any) -> bool:
+    """Whether `block` may apply the first norm of `following`. Hooks rule it out, and so FSDP, which shards by them."""
+    if not (is_plain(block, Block) and is_plain(following, Block) and _fusable(following.norm1, nn.LayerNorm)):
+        return False
+    return is_plain(block.mlp, Mlp) and block.mlp.for_kernel() is not None and _idle(block.ls2)
+
+
 class Encoder(nn.ModuleList):
     """The blocks. `checkpointing` recomputes each in the backward pass instead of keeping its activations.
-    `trim_last` lets the last block compute no more than the first rows need, when only they are asked for."""
+    `trim_last` lets the last block compute no more than the first rows need, when only they are asked for.
+    `bfloat16_stream` rounds the residual stream to bfloat16 wherever the layers compute in it."""
 
     checkpointing = False
     trim_last = True
+    bfloat16_stream = False
 
     @classmethod
     def build(
@@ -264,24 +348,32 @@ class Encoder(nn.ModuleList):
 
         `drop_path` [images, 2 * depth] holds the factor of each branch. Without it, training draws them.
         """
-        stream = tokens.to(torch.promote_types(tokens.dtype, torch.float32))
+        wide = torch.promote_types(tokens.dtype, torch.float32)
+        narrow = self.bfloat16_stream and autocast_dtype(tokens) == torch.bfloat16
+        stream = tokens.to(torch.bfloat16 if narrow else wide)
         if drop_path is None and (rates := self.drop_path_rates()):
             drop_path = draw_drop_path(rates, sequences.images, stream.device)
         if drop_path is not None and drop_path.shape != (shape := (sequences.images, 2 * len(self))):
             raise InputError(f"drop_path has shape {list(drop_path.shape)}; it needs {list(shape)}, two for each block")
-        factors = None if drop_path is None else drop_path.to(stream.dtype).T[:, sequences.image_of_row(stream)]
-        branch, for_branch, outputs = None, None, []
-        for index, block in enumerate(self):
+        factors = None if drop_path is None else drop_path.to(wide).T[:, sequences.image_of_row(stream)]
+        incoming: dict[str, Any] = {}
+        for_branch, outputs = None, []
+        blocks: list[Any] = list(self)
+        for index, block in enumerate(blocks):
             trim = first_only and self.trim_last and index == len(self) - 1
             for_attention = for_mlp = None
             if factors is not None:
                 own = factors[2 * index : 2 * index + 2]
                 for_attention, for_mlp = sequences.first(own.T).T.contiguous() if trim else own
-            scales = (for_branch, for_attention)
-            stream, branch = self._run(
-                block, stream, sequences=sequences, branch=branch, scales=scales, first_only=trim
-            )
-            for_branch = for_mlp
+            incoming = {"sequences": sequences, "scales": (for_branch, for_attention), "first_only": trim} | incoming
+            if index < len(self) - count and _may_fuse(block, blocks[index + 1]):
+                stream, normed = self._run(
+                    block, stream, next_norm=NextNorm(blocks[index + 1].norm1, for_mlp), **incoming
+                )
+                incoming, for_branch = {"normed": normed}, None
+                continue
+            stream, branch = self._run(block, stream, **incoming)
+            incoming, for_branch = {"branch": branch}, for_mlp
             if index >= len(self) - count:
                 parts = (branch, stream, for_branch)
                 if first_only and not trim:
