@@ -93,7 +93,7 @@ def on_cpu(x: Tensor, weight: Tensor, *_: Any) -> str:
     """One choice of library serves all of a CPU's large products."""
     if len(x) * weight.numel() < _WORTH_CHOOSING or onednn.declines(x):
         return "torch"
-    untimed = "onednn" if x.dtype == torch.float32 and onednn.expected_to_win() else "torch"
+    untimed = "onednn" if onednn.expected_to_win() else "torch"
     sizes = (512, 384), (1536, 384)
     return choose_on_cpu(LINEAR, str(x.dtype), untimed, lambda: (*map(x.new_empty, sizes), None))
 
