@@ -122,14 +122,15 @@ def _no_backward(*_: Any) -> NoReturn:
 class Backend(NamedTuple):
     """One implementation of an op. `declines` takes the arguments of `forward` and gives a reason, or None.
 
-    `plans` is for a backend that spends about a second on each new shape: it gives the shapes that a call needs.
+    `plans` is for a backend that spends about a second on each new shape: it gives the shapes that a call needs, or
+    None if it would have to wait for the device to know them.
     """
 
     declines: Callable[..., str | None]
     forward: Callable[..., Any]
     backward: Callable[..., Any] = _no_backward
     not_capturable: str | None = None
-    plans: Callable[..., set[Hashable]] | None = None
+    plans: Callable[..., set[Hashable] | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -199,7 +200,7 @@ class Dispatcher:
         for candidates in [capturable, accepting] if _warm_ups else [accepting]:
             shape_class = self.shape_class(*args)
             if chosen := chooser.choose(self.name, shape_class, lead.device, candidates, lambda: self.trial(*args)):
-                self._planned[chosen] = self._plans_after(chosen, args)
+                self._planned[chosen] = self._plans_after(chosen, args) or set()
                 return chosen
         listed = "; ".join(f"{name}: {reason or 'failed its check'}" for name, reason in reasons.items())
         raise BackendError(f"{self.name}: no backend can run this input ({listed})")
@@ -209,16 +210,17 @@ class Dispatcher:
         record(self.name, name)
         return self.backends[name]
 
-    def _plans_after(self, name: str, args: Sequence[Any]) -> set[Hashable]:
+    def _plans_after(self, name: str, args: Sequence[Any]) -> set[Hashable] | None:
         plans = self.backends[name].plans
-        return self._planned.get(name, set()) | plans(*args) if plans else set()
+        needed = plans(*args) if plans else set()
+        return None if needed is None else self._planned.get(name, set()) | needed
 
     def _may_plan(self, name: str, args: Sequence[Any]) -> bool:
         """Timings do not show the cost of new shapes, so "auto" allows a backend few of them. A warm-up for a graph
         may always plan, since its shapes are static, and a capture never."""
         needed = self._plans_after(name, args)
-        if needed <= self._planned.get(name, set()):
-            return True
+        if needed is None or needed <= self._planned.get(name, set()):
+            return needed is not None
         return not capturing() and (bool(_warm_ups) or len(needed) <= _MAX_PLANS)
 
     def _pinned(self, names: tuple[str, ...]) -> str:

@@ -32,8 +32,10 @@ def _cudnn_declines(qkv: Tensor, lengths: Lengths, scale: float) -> str | None:
     return dense.half_declines(qkv) or (None if torch.backends.cudnn.is_available() else "cuDNN is not available")
 
 
-def _cudnn_plans(qkv: Tensor, lengths: Lengths, scale: float) -> set[Hashable]:
+def _cudnn_plans(qkv: Tensor, lengths: Lengths, scale: float) -> set[Hashable] | None:
     """One for each length and number of sequences that have it."""
+    if lengths.host is None:
+        return None
     counts = Counter(end - start for start, end in itertools.pairwise(lengths.edges))
     return {(qkv.shape[1:], qkv.dtype, length, count) for length, count in counts.items() if length > 1}
 

@@ -21,6 +21,7 @@ from chvit_kernels.runtime import bucket, random_like, triton_declines
 
 _KERNELS = "chvit_kernels.linear.triton_backend"
 _WORTH_CHOOSING = 1 << 24  # multiplications; below this, a product on a CPU takes well under a millisecond
+_WIDEST_FUSED_ROW = 512
 _TRIAL_ROWS = 1 << 15  # Past the caches, and no threat to the model's memory.
 
 
@@ -165,15 +166,18 @@ def _unfused(declines: Callable[..., str | None], product: Product, norm_backend
     return Backend(declines, forward)
 
 
-def _fused_declines(x: Tensor, weight: Tensor, bias: Tensor, norm: AddNorm) -> str | None:
-    if len(weight) > 512:
-        return f"the output is {len(weight)} wide, and a program holds whole rows of up to 512"
-    return products_declines(x, weight, bias, *norm)
-
-
 def _cublas_declines(x: Tensor, weight: Tensor, bias: Tensor, norm: AddNorm) -> str | None:
     args = x.new_empty(()).expand_as(norm.residual), *norm, x.dtype
     return layer_norm.DISPATCHER.backends["triton"].declines(*args)
+
+
+_CUBLAS = _unfused(_cublas_declines, torch_backend.product, "triton")
+_FUSED = lazy_backend(_KERNELS, lambda x, weight, bias, norm: products_declines(x, weight, bias, *norm), "norm_")
+
+
+def _triton_for(weight: Tensor) -> Backend:
+    """A program holds whole rows. Wider ones take the Triton norm after cuBLAS, so that any model runs on "triton"."""
+    return _FUSED if len(weight) <= _WIDEST_FUSED_ROW else _CUBLAS
 
 
 def _add_norm_class(x: Tensor, weight: Tensor, bias: Tensor, norm: AddNorm) -> str:
@@ -198,8 +202,10 @@ def _add_norm_example(device: torch.device, dtype: torch.dtype) -> tuple[Any, ..
 ADD_NORM = Dispatcher(
     "linear_add_layer_norm",
     {
-        "triton": lazy_backend(_KERNELS, _fused_declines, "norm_"),
-        "cublas": _unfused(_cublas_declines, torch_backend.product, "triton"),
+        "triton": Backend(
+            lambda *args: _triton_for(args[1]).declines(*args), lambda *args: _triton_for(args[1]).forward(*args)
+        ),
+        "cublas": _CUBLAS,
         "torch": _unfused(accepts_all, torch_backend.product, "torch"),
         "onednn": _unfused(onednn.declines, torch_backend.onednn_product, "torch"),
     },

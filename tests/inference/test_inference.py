@@ -67,6 +67,17 @@ def test_embed_keeps_rows_and_order_and_treats_pixels_as_training_did(run, tmp_p
     np.testing.assert_allclose(features(tmp_path / "e.csv"), by_hand(run, order, [0, 2]), atol=1e-4)
 
 
+@pytest.mark.parametrize(("fast", "precision", "hints"), [(True, "auto", 1), (True, "bfloat16", 0), (False, "auto", 0)])
+def test_embed_says_once_when_bfloat16_would_be_faster(
+    run, tmp_path, plate, caplog, monkeypatch, fast, precision, hints
+):
+    monkeypatch.setattr("chvit_kernels.onednn.fast_bfloat16", lambda: fast)
+    with caplog.at_level(logging.INFO, "chvit"):
+        embed(run, plate[1], tmp_path / "e.csv", precision=precision, batch_size=8, **CPU)
+    assert caplog.text.count("--precision bfloat16") == hints
+    assert np.allclose(features(tmp_path / "e.csv"), by_hand(run, range(20)), atol=1e-4) == (precision == "auto")
+
+
 def test_the_model_itself_takes_raw_pixels_by_channel_name(run):
     model, pixels = chvit.load(run), torch.from_numpy(plate_pixels(1))[None]
     found = model.features(model.normalize(pixels[:, [1, 0]], ["ER", "DNA"]), channels=["ER", "DNA"])

@@ -234,6 +234,9 @@ def test_auto_stops_taking_cudnn_when_shapes_keep_changing(monkeypatch, name):
 
     assert [taken(length) for length in range(200, 211)] == [name] * 8 + ["triton"] * 3
     assert taken(203) == name
+    unread = Lengths("", torch.empty(2, dtype=torch.int32, device="meta"), None, 203, 203)  # Reading it would raise.
+    without_host_copy = DISPATCHER.resolve("auto", torch.zeros(203, 3, 1, 8).as_subclass(OnGpu), unread, 0.3)
+    assert without_host_copy == ("triton" if name == "cudnn" else name)
     if name == "cudnn_varlen":
         with preferring_capturable():
             assert taken(300) == name

@@ -62,10 +62,9 @@ def test_drawn_shapes(rows, inputs, outputs, descriptors):
         check_norm("triton", draw(rows, inputs, dtype=torch.float16), outputs, scaled=descriptors)
 
 
-def test_the_widest_rows_and_a_mean_far_from_zero():
-    check_norm("triton", draw(9, 16), 512, shift=1e3)
-    with pytest.raises(BackendError, match="whole rows of up to 512"):
-        check_norm("triton", draw(1, 16), 513)
+def test_rows_around_the_widest_with_a_mean_far_from_zero():
+    for outputs in 200, 512, 513:
+        check_norm("triton", draw(9, 16), outputs, shift=1e3)
 
 
 def test_a_program_that_sums_several_blocks_of_rows():
