@@ -1,6 +1,7 @@
 """Options that are declared once: each field is a flag, a key of the config file and a keyword of the Python call."""
 
 import difflib
+import logging
 import math
 import operator
 import os
@@ -55,6 +56,13 @@ class Options:
                     hint += ", and a model's own keywords go under `model_args`"
                 raise InputError(f"`{name}` is not an option; {hint}")
         return cls(**values)
+
+
+def warn_unused(config: Options, applies: bool, reason: str, *names: str) -> None:
+    """If `applies`, say which of these options were given and have no effect."""
+    for spec in fields(config) if applies else ():
+        if spec.name in names and getattr(config, spec.name) != spec.default:
+            logging.getLogger("chvit").warning(f"{flag(spec.name)} is not used, since {reason}.")
 
 
 def base_type(annotation: Any) -> Any:

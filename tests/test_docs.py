@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 # Reference pages, and those whose commands need a GPU, a download or many minutes.
-NOTHING_TO_RUN = {"architecture", "comparison", "demo", "limits", "manifests", "many-gpus", "options"}
+NOTHING_TO_RUN = {"architecture", "comparison", "demo", "limits", "many-gpus", "options"}
 NOTHING_TO_RUN |= {"reproducing", "runs", "verification"}
 LANGUAGES = {"python", "bash", "text", "yaml", "json", "csv", "toml"}
 
@@ -39,7 +39,7 @@ def test_a_page_has_code_that_runs_unless_it_is_listed_as_having_none(page):
     assert runs_something(page) != (page.stem in NOTHING_TO_RUN)
 
 
-@pytest.mark.parametrize("page", filter(runs_something, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(runs_something, PAGES)), ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path):
     lines = ["import subprocess"]
     for language, code in blocks(page):
@@ -50,6 +50,7 @@ def test_code_blocks_run(page, tmp_path):
     for folder in "bench", "configs", "examples":  # What a reader in a clone would have at hand.
         (tmp_path / folder).symlink_to(ROOT / folder)
     environment = {name: value for name, value in os.environ.items() if name not in ("TRITON_INTERPRET", "CHVIT_DEBUG")}
+    environment["CHVIT_CACHE_DIR"] = str(tmp_path / "cache")
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     done = subprocess.run(
         [sys.executable, "-c", "\n".join(lines)], cwd=tmp_path, env=environment, capture_output=True, text=True

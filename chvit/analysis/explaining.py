@@ -69,6 +69,8 @@ def _old_files(out: Path, overwrite: bool) -> list[Path]:
     if out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is a file; name a folder")
     found = sorted(file for file in out.iterdir() if _OWN_FILES.fullmatch(file.name)) if out.exists() else []
+    if found and not (out / "arrays.npz").exists():  # An explanation writes that one first.
+        raise InputError(f"{out} has a file {found[0].name} that chvit did not write; name another --out")
     if found and not overwrite:
         raise InputError(f"{out} already holds {found[0].name}; pass --overwrite to replace it, or name another --out")
     return found

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from chvit.analysis.classifiers import fit_linear, nearest_neighbours
 from chvit.analysis.config import ProbeConfig, reading_splits
-from chvit.data.dataset import natural_order
+from chvit.data.dataset import natural_order, warn_of_odd_labels
 from chvit.data.splits import SPLITS, TRAIN, VAL, group_split, stratified_split
 from chvit.data.tables.manifest import Manifest
 from chvit.errors import InputError, require
 from chvit.files import atomic_write
 from chvit.inference.runner import ModelLike, Runner
 from chvit.models.transformer import ClsTransformer
-from chvit.options import read_config
+from chvit.options import read_config, warn_unused
 from chvit.runs import report
 from chvit.runs.channels import with_channels
 from chvit.runs.folder import RunFolder
@@ -137,6 +137,7 @@ def _blocks(backbone: Any, asked: int | None) -> int:
 
 def _labels_and_splits(manifest: Manifest, config: ProbeConfig) -> tuple[list[str], Tensor, np.ndarray]:
     """The classes, and each row's class and split. Without a `split` column, the split is the one `train` makes."""
+    warn_unused(config, manifest.has_splits, "the manifest has a `split` column", "group", "val_fraction")
     label = manifest.column(config.label, "--label")
     group = [manifest.column(name, "--group") for name in config.group or () if not manifest.has_splits]
     names, groups, given = [], [], []
@@ -147,6 +148,7 @@ def _labels_and_splits(manifest: Manifest, config: ProbeConfig) -> tuple[list[st
             groups.append(group_ids.setdefault(tuple(manifest.text(row, place) for place in group), len(group_ids)))
         given.append(SPLITS.index(row.split or "train"))
     classes = sorted(set(names), key=natural_order)
+    warn_of_odd_labels(classes, len(names))
     if len(classes) < 2:
         raise InputError(f"{manifest.path}: the column `{config.label}` holds only {classes[0]}; a probe needs two")
     ids = {name: i for i, name in enumerate(classes)}

@@ -1,7 +1,6 @@
 """Adapters from the official ChannelViT, ViT and MultiViT: their modules, state dicts and Lightning checkpoints."""
 
 import math
-import pickle
 import re
 import zipfile
 from pathlib import Path
@@ -177,7 +176,9 @@ def read_pickle(path: Path) -> Any:
         stand_ins: Any = [(type("Inert", (_Inert,), {}), name) for name in named]
         with torch.serialization.safe_globals(stand_ins):
             return torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, KeyError, IndexError) as error:
+    except (FileNotFoundError, PermissionError):
+        raise
+    except Exception as error:  # A file that is cut short fails wherever the unpickler happens to be.
         raise InputError(
             f"{path} is damaged, is no checkpoint, or cannot be read without running code from it, which chvit never "
             "does. Copy it again; or, where it was made, save torch.save(model.state_dict(), path)"

@@ -1,10 +1,12 @@
 """The entry point: it gathers the commands, and turns the user's errors into one message."""
 
+import signal
 import sys
 
 import typer
 
 from chvit.cli import commands
+from chvit.cli.cache import cache_command
 from chvit.cli.demo.run import demo_command
 from chvit.cli.doctor import doctor_command
 from chvit.cli.options import show_messages
@@ -20,6 +22,7 @@ def _about() -> None:
     show_messages()
 
 
+app.command("cache")(cache_command)
 app.command("demo")(demo_command)
 app.command("doctor")(doctor_command)
 for _name in "train", "pretrain", "probe", "eval", "predict", "embed", "explain":
@@ -27,6 +30,7 @@ for _name in "train", "pretrain", "probe", "eval", "predict", "embed", "explain"
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that unfinished files are removed
     try:
         app(prog_name="chvit")
     except (InputError, MissingExtraError, BackendError, OSError) as error:

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from chvit.data import statistics
-from chvit.data.cache import Decoded, PixelStore, Request
 from chvit.data.channels import ChannelMatcher
-from chvit.data.images.reading import ReadOptions
+from chvit.data.images.axes import ReadOptions
 from chvit.data.limits import MAX_MASK_CLASSES
 from chvit.data.masks import MaskCoding, check_mask_size
 from chvit.data.progress import track
+from chvit.data.recent import Request
 from chvit.data.splits import SPLITS, TRAIN
+from chvit.data.store import Decoded, PixelStore
 from chvit.data.tables.manifest import ImageFile, Manifest, Row
 from chvit.data.tables.paths import fold
 from chvit.data.windows import Framing, Window, check_centre
@@ -32,6 +33,21 @@ _USUAL_MASK_CLASSES = 20
 def natural_order(text: str) -> tuple[list[Any], str]:
     """A sort key that puts 2 before 10."""
     return [(len(p), p) if i % 2 else p.casefold() for i, p in enumerate(re.split(r"(\d+)", text))], text
+
+
+def warn_of_odd_labels(classes: Sequence[str], rows: int) -> None:
+    spellings: dict[str, list[str]] = {}
+    for name in classes:
+        spellings.setdefault(fold(name), []).append(name)
+    if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
+        log.warning(f"Some labels differ only in letter case, and are separate classes: {'; '.join(alike[:10])}.")
+    numbers = [name for name in classes if re.fullmatch(r"[+-]?\d*[.,]?\d+(e[+-]?\d+)?", name, re.IGNORECASE)]
+    fractions = [name for name in numbers if not re.fullmatch(r"[+-]?\d+([.,]0+)?", name)]
+    if len(numbers) == len(classes) > 10 and (fractions or 2 * len(classes) > rows):
+        log.warning(
+            f"The labels look like measurements: {len(classes):,} different numbers in {rows:,} rows, such as "
+            f"{(fractions or numbers)[0]}. Each becomes a class of its own; bin them if that is not what you want."
+        )
 
 
 class ImageSet:
@@ -61,12 +77,13 @@ class ImageSet:
         filling = store.fill(list(requests), workers)
         for first_row in track(requests.values(), "Reading images", len(requests), show_progress):
             with manifest.blame(*first_row[1:]):
-                decoded.append(next(filling))
+                decoded.append(next(filling)._replace(touched=(), stamp=""))
         next(filling, None)  # lets the store finish
         self._index_planes(manifest, matcher, images, decoded)
         if masks is not None:
             self._index_masks(manifest, masks, images, list(requests))
         self._check_centres(manifest)
+        self.table_digest = manifest.digest()
         self._checksums = np.array([item.checksum for item in decoded], np.uint32)
 
     def __len__(self) -> int:
@@ -89,22 +106,26 @@ class ImageSet:
             return requests.setdefault(request, (len(requests), row.number, row.line))[0]
 
         for row in manifest:
-            with manifest.blame(row.number, row.line):
+            try:
                 mask = None if self.masks is None else manifest.mask(row)
                 if label_column is not None:
                     labels.append(classes.setdefault(manifest.text(row, label_column), len(classes)))
                 if group_columns:
                     key = tuple(manifest.text(row, column) for column in group_columns)
                     groups.append(group_ids.setdefault(key, len(group_ids)))
+            except InputError:
+                with manifest.blame(row.number, row.line):
+                    raise
             image.append(image_ids.setdefault((row.files, mask), len(images)))
             if image[-1] == len(images):
                 entries = [entry((file.source, matcher.options_for(file, options)), row) for file in row.files]
-                mask_entry = -1 if mask is None else entry((mask, ReadOptions()), row)
+                mask_entry = -1 if mask is None else entry((mask, ReadOptions(legacy=options.legacy)), row)
                 images.append((row.files, entries, mask_entry, row.number, row.line))
             splits.append(SPLITS.index(row.split or "train"))
             centres.extend(row.centre or ())
 
         self.classes = sorted(classes, key=natural_order)
+        warn_of_odd_labels(self.classes, len(image))
         rank = {name: i for i, name in enumerate(self.classes)}
         self.labels = np.array([rank[name] for name in classes], np.int32)[np.asarray(labels)] if classes else None
         self.groups = np.asarray(groups) if group_columns else None
@@ -117,13 +138,17 @@ class ImageSet:
         self, manifest: Manifest, matcher: ChannelMatcher, images: list[Any], decoded: list[Decoded]
     ) -> None:
         starts, planes, sizes = array("q", [0]), array("i"), array("i")
-        depths: dict[int, dict[str, object]] = {}
+        depths: dict[int, dict[str, str]] = {}
+        dtypes: set[str] = set()
         for files, entries, _, number, line in images:
             infos = [decoded[entry].info for entry in entries]
             with manifest.blame(number, line):
                 for channel, file, plane in matcher.match(files, infos):
                     planes.extend((channel, entries[file], plane))
-                    depths.setdefault(channel, {}).setdefault(infos[file].dtype, files[file].source)
+                    depths.setdefault(channel, {}).setdefault(
+                        infos[file].range_type or infos[file].dtype, str(files[file].source)
+                    )
+                    dtypes.add(infos[file].dtype)
             starts.append(len(planes) // 3)
             sizes.extend(infos[0].shape[1:])
         self.channels = matcher.channels
@@ -133,10 +158,9 @@ class ImageSet:
         self._nodata = np.array([item.info.nodata for item in decoded], np.float64)
         self._available = np.zeros((len(images), len(self.channels)), bool)
         self._available[np.repeat(np.arange(len(images)), np.diff(self._starts)), self._planes[:, 0]] = True
+        self._dtypes = sorted(dtypes)
         # For each channel, a file of each number type that it comes in.
         self.pixel_types = [depths.get(channel, {}) for channel in range(len(self.channels))]
-        if len({fold(name) for name in self.classes}) < len(self.classes):
-            log.warning(f"Some labels differ only in letter case, and are separate classes: {', '.join(self.classes)}.")
 
     def _index_masks(self, manifest: Manifest, masks: MaskCoding, images: list[Any], requests: list[Request]) -> None:
         values: set[int] = set()
@@ -197,7 +221,7 @@ class ImageSet:
             sides, over = {side}, self._sizes < side
         else:
             sides, over = set(self._sizes.min(1).tolist()), np.zeros(1, bool)
-        return sides, {kind for kinds in self.pixel_types for kind in kinds}, gaps or bool(over.any())
+        return sides, set(self._dtypes), gaps or bool(over.any())
 
     def window(
         self, row: int, framing: Framing, keep: Sequence[bool] | None = None, shift: tuple[float, float] | None = None

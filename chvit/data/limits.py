@@ -4,6 +4,7 @@ from chvit.errors import InputError
 
 MAX_PIXELS = 2**29  # of one plane: about 23,000 x 23,000, four Sentinel-2 tiles
 MAX_VALUES = 2**32  # of one file, over all its channels, slices and time points
+MAX_PLANES = 2**20  # that one header describes
 MAX_CHANNELS = 1024  # hyperspectral sensors have a few hundred
 MAX_TOKENS = 2**17  # of one image; the paper's largest has 6,273
 MAX_MASK_CLASSES = 200  # more values than this number the objects rather than name their classes
@@ -19,6 +20,13 @@ def check_image_size(channels: int, height: int, width: int, values: int) -> Non
         raise InputError(f"it has {channels:,} channels, past the limit of {MAX_CHANNELS:,}; check --channel-axis")
     if values > MAX_VALUES:
         raise InputError(f"it holds {values:,} values, past the limit of {MAX_VALUES:,}; cut it into tiles")
+
+
+def check_planes(planes: int) -> None:
+    if planes > MAX_PLANES:
+        raise InputError(
+            f"its header describes {planes:,} planes, past the limit of {MAX_PLANES:,}; export it in parts"
+        )
 
 
 def check_tokens(channels: int, img_size: int, patch_size: int) -> None:

@@ -5,7 +5,11 @@ same images, channels and augmentations however many processes and accumulation 
 """
 
 import math
+import os
+import signal
 import sys
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +25,7 @@ from chvit.data.augment import Augmentation
 from chvit.data.batch import Batch, fresh_memory, uniform
 from chvit.data.dataset import ImageSet
 from chvit.data.windows import Framing
+from chvit.errors import InputError
 from chvit.sampling import sample_channels
 
 _PREFETCH = 2
@@ -185,21 +190,60 @@ class EvaluationBatches:
         )
 
 
+@dataclass
+class _InWorker:
+    """A user's error crosses to the trainer as a value, since the DataLoader would put a traceback in its message."""
+
+    batches: Any
+
+    def __getitem__(self, item: int) -> Batch | InputError:
+        try:
+            return self.batches[item]
+        except InputError as error:
+            return error
+
+
+def _outlast_sigterm(worker: int) -> None:
+    """A cluster signals every process of a job. A worker goes on until the trainer has saved, and obeys only that."""
+    if sys.platform != "linux":
+        return
+    trainer = os.getppid()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def wait() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != trainer:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _received(loader: Any) -> Generator[Any, None, None]:
+    try:
+        yield from loader
+    except (ConnectionError, EOFError, FileNotFoundError):
+        time.sleep(2)  # A worker died while handing a batch over; torch says so as soon as it has exited.
+        raise
+
+
 def load(batches: Any, items: Sequence[int], workers: int, device: torch.device) -> Generator[Batch, None, None]:
     """`batches[i]` for each of `items`, on the device, made ahead by `workers` processes."""
-    loader = DataLoader(
-        replace(batches, allocate=SharedRing()) if workers else batches,
+    loader: Any = DataLoader(
+        _InWorker(replace(batches, allocate=SharedRing())) if workers else batches,
         batch_size=None,
         sampler=items,
         num_workers=workers,
         prefetch_factor=_PREFETCH if workers else None,
         pin_memory=device.type == "cuda",
         multiprocessing_context="fork" if workers and sys.platform == "linux" else None,  # inherits the maps
+        worker_init_fn=_outlast_sigterm,
         generator=torch.Generator(),  # or it would draw from the global one
     )
     mapped: deque[Tensor] = deque(maxlen=workers * (_PREFETCH + 1))
     copying = torch.cuda.Stream(device) if device.type == "cuda" else None
-    for batch in loader:
+    for batch in _received(loader) if workers else loader:
+        if isinstance(batch, InputError):
+            raise batch
         mapped.append(batch.origin)  # a block that is still referenced here need not be mapped again
         if copying is None:
             yield batch.clone() if workers else batch

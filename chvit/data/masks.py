@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from chvit.data.batch import IGNORE
+from chvit.data.images.values import NO_LABEL
 from chvit.data.windows import Window
 from chvit.errors import InputError
 
@@ -20,12 +21,16 @@ class MaskCoding:
 
     def present(self, mask: np.ndarray) -> set[int]:
         """The values that count in a mask."""
-        found = set(np.unique(mask).tolist()) - {self.ignore}
+        found = set(np.unique(mask).tolist()) - {self.ignore, NO_LABEL}
+        if (least := min(found, default=0)) < 0:
+            raise InputError(
+                f"the mask has the value {least}; if it marks pixels without a label, pass --ignore-value {least}"
+            )
         return {min(value, 1) for value in found} if self.binary else found
 
     def class_ids(self, mask: np.ndarray) -> np.ndarray:
-        """int16 ids of the same shape, IGNORE where the mask is `ignore`."""
-        ignored = mask == self.ignore if self.ignore is not None else np.zeros((), bool)
+        """int16 ids of the same shape, IGNORE where the mask is `ignore` or has no data."""
+        ignored = np.isin(mask, [NO_LABEL, NO_LABEL if self.ignore is None else self.ignore])
         mask, values = np.minimum(mask, 1) if self.binary else mask, np.asarray(self.values)
         ids = np.searchsorted(values, mask).clip(max=len(values) - 1).astype(np.int16)
         if (unknown := (values[ids] != mask) & ~ignored).any():

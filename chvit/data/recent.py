@@ -4,27 +4,30 @@ import os
 import tempfile
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
-from chvit.data.cache import Decoded, Request, decode
+from chvit.data.images.axes import ReadOptions
+from chvit.data.images.opened import Source
 from chvit.data.images.reading import ImageInfo, read_image
-from chvit.data.parallel import ordered_map
 
 _KEPT_BYTES = 128 << 20
 _KEPT_FILES = 64
+
+Request = tuple[Source, ReadOptions]
 
 
 class RecentImages:
     """Decodes files, keeping the latest in memory. Threads may share it.
 
     With `spill`, a file that is wanted again after it was let go (the cells of a field are scattered over the
-    table) goes to a temporary file, so that no file is decoded more than twice.
+    table) goes to a temporary file, so that no file is decoded more than twice. The last `least` files stay,
+    however large they are.
     """
 
-    def __init__(self, spill: bool = False) -> None:
+    def __init__(self, spill: bool = False, least: int = 1) -> None:
+        self._least = least
         self._recent: OrderedDict[Request, tuple[ImageInfo, np.ndarray]] = OrderedDict()
         self._lock = threading.Lock()
         self._decoding = [threading.Lock() for _ in range(61)]
@@ -47,7 +50,7 @@ class RecentImages:
             return image
 
     def _keep(self, request: Request, info: ImageInfo, pixels: np.ndarray) -> None:
-        if self._seen is not None:
+        if self._seen is not None and pixels.nbytes:  # Pixels that are read on demand take no room.
             if hash(request) in self._seen:
                 self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
                 self._spilled[request] = info, self._file.seek(0, os.SEEK_END)
@@ -57,28 +60,7 @@ class RecentImages:
                 return
             self._seen.add(hash(request))
         self._recent[request] = info, pixels
-        while len(self._recent) > _KEPT_FILES or (
-            len(self._recent) > 1 and sum(kept.nbytes for _, kept in self._recent.values()) > _KEPT_BYTES
+        while len(self._recent) > self._least and (
+            len(self._recent) > _KEPT_FILES or sum(kept.nbytes for _, kept in self._recent.values()) > _KEPT_BYTES
         ):
             self._recent.popitem(last=False)
-
-
-class UncachedPixels:
-    """A PixelStore for sets too large to cache: every epoch decodes the files again."""
-
-    def __init__(self) -> None:
-        self._requests: Sequence[Request] = []
-        self._recent = RecentImages()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_requests": self._requests}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._requests, self._recent = state["_requests"], RecentImages()
-
-    def fill(self, requests: Sequence[Request], workers: int | None) -> Iterator[Decoded]:
-        self._requests = requests
-        return ordered_map(lambda request: decode(request)[0], requests, workers)
-
-    def pixels(self, entry: int) -> np.ndarray:
-        return self._recent.get(self._requests[entry])[1]

@@ -59,13 +59,17 @@ def measure(
         for channel, values in _values(windows()):
             samples[channel].append(values if len(values) <= share else values[rng.integers(len(values), size=share)])
         for channel, parts in enumerate(samples):
-            pooled = np.concatenate(parts).astype(np.float64) if parts else np.zeros(1)
+            pooled = np.concatenate(parts).astype(np.float64) if sum(map(len, parts)) else np.zeros(1)
             low[channel], high[channel] = np.percentile(pooled, [clip, 100 - clip])
             if low[channel] == high[channel]:  # a sparse stain: clipping would erase it
                 log.warning(f"--clip {clip:g} would leave {channels[channel]} constant, so it is not clipped.")
                 low[channel], high[channel] = pooled.min(), pooled.max()
     n, mean, squares = np.zeros((3, len(channels)))
+    met = set()
     for channel, values in _values(windows()):
+        met.add(channels[channel])
+        if not len(values):
+            continue
         values = values.astype(np.float64).clip(low[channel], high[channel])
         # Chan's update: a sum of raw squares would lose a small spread on a large offset.
         own_mean, total = values.mean(), n[channel] + len(values)
@@ -77,6 +81,8 @@ def measure(
     flat = std <= np.abs(mean) * 1e-12
     if constant := [name for name, is_flat, seen in zip(channels, flat, n, strict=True) if is_flat and seen]:
         log.warning(f"Every pixel measured has the same value in: {', '.join(constant)}.")
+    if empty := [name for name, seen in zip(channels, n, strict=True) if not seen and name in met]:
+        log.warning(f"Every pixel measured is no-data in: {', '.join(empty)}. Check --nodata and the files' masks.")
     bounds = (low.tolist(), high.tolist()) if clip else ()
     return PixelStatistics(mean.tolist(), np.where(flat, 1.0, std).tolist(), *bounds)
 
@@ -89,7 +95,6 @@ def _values(windows: Iterable[Window]) -> Iterator[tuple[int, np.ndarray]]:
             values = plane[::stride, ::stride].flatten()
             if values.dtype.kind == "f":
                 values = values[~np.isnan(values)]
-            elif nodata is not None:
+            if nodata is not None:
                 values = values[values != nodata]
-            if len(values):
-                yield channel, values
+            yield channel, values

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from chvit.data.batch import IGNORE
-from chvit.data.images.reading import ReadOptions
+from chvit.data.images.axes import ReadOptions
 from chvit.data.masks import check_mask_size
 from chvit.data.tables.manifest import Row
 from chvit.errors import InputError, require
@@ -22,10 +22,13 @@ from chvit.inference.config import EvalConfig
 from chvit.inference.runner import ModelLike, Runner
 from chvit.inference.subsets import choose_subsets, summarise
 from chvit.inference.tiles import segment
-from chvit.runs.folder import RunFolder
+from chvit.options import warn_unused
+from chvit.runs.folder import RunFolder, begins_with
 from chvit.segmentation import dice, iou
 
 log = logging.getLogger("chvit")
+
+_MOST_CLASSES_IN_A_MATRIX = 1024
 
 Subsets = list[tuple[int, ...]]
 
@@ -49,16 +52,25 @@ def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = No
             f"{len(used)} channels have {2 ** len(used) - 1:,} combinations; a sample of {len(subsets)} is scored. "
             "--max-subsets sets how many."
         )
+    warn_unused(config, not config.subsets, "--subsets is not given", "max_subsets")
+    warn_unused(config, True, "of the kind of model that this is", "label" if runner.model.segments else "overlap")
+    if out is None and path is not None and path.is_dir() and os.access(path, os.W_OK):
+        out = path
+    found = (
+        [] if out is None else [file for name in ("eval.json", "confusion.png") if (file := Path(out, name)).exists()]
+    )
+    if found and not begins_with(found[0], '{\n  "split"'):
+        raise InputError(f"{found[0]} was not written by chvit, and would be replaced; name another --out")
     with runner.running():
         scores = (_score_masks if runner.model.segments else _score_labels)(runner, config, select, subsets)
     result = {"split": split, "channels": [names[i] for i in used], **scores}
-    if out is None and path is not None and path.is_dir() and os.access(path, os.W_OK):
-        out = path
     if out is not None:
         with atomic_write(Path(out) / "eval.json") as draft:
             draft.write_text(json.dumps(result, indent=2) + "\n")
-        _plot_confusion(Path(out) / "confusion.png", np.array(result["confusion"]), runner.model.class_names)
-        log.info(f"Wrote eval.json and confusion.png in {out}.")
+        Path(out, "confusion.png").unlink(missing_ok=True)
+        if result["confusion"] is not None:
+            _plot_confusion(Path(out) / "confusion.png", np.array(result["confusion"]), runner.model.class_names)
+        log.info(f"Wrote eval.json{' and confusion.png' if result['confusion'] else ''} in {out}.")
     return result
 
 
@@ -69,7 +81,7 @@ def select_rows(runner: Runner, config: EvalConfig, folder: Path | None) -> tupl
 
     def with_splits() -> Iterable[tuple[Row, str | None]]:
         made = RunFolder(folder).splits_of(digest) if folder is not None and digest else None
-        return ((row, row.split) for row in manifest) if made is None else zip(manifest, made, strict=True)
+        return ((row, row.split) for row in manifest) if made is None else zip(manifest, made, strict=False)
 
     counts = Counter(split for _, split in with_splits())
     split = config.split or next((name for name in ("test", "val") if counts[name]), "all")
@@ -106,11 +118,11 @@ def _score_labels(
     members = torch.zeros(len(subsets), len(model.channel_names), dtype=torch.bool)
     for i, subset in enumerate(subsets):
         members[i, list(subset)] = True
-    confusion = np.zeros((len(ids), len(ids)), np.int64)
+    confusion: Counter[tuple[int, int]] = Counter()
     hits, seen = np.zeros((2, len(subsets)), np.int64)
     for rows, images, keep in runner.batches(runner.track(select(), "Scoring", total)):
         truth = np.array([class_of(row) for row in rows])
-        np.add.at(confusion, (truth, runner.outputs(images, keep).argmax(1).cpu().numpy()), 1)
+        confusion.update(zip(truth.tolist(), runner.outputs(images, keep).argmax(1).tolist(), strict=True))
         # Each image with each combination that it has; any mix of them is one ragged batch.
         pairs = (~(members[None] & ~keep[:, None]).any(2)).nonzero()
         for part in pairs.split(config.batch_size) if len(pairs) else ():
@@ -118,15 +130,24 @@ def _score_labels(
             guesses = runner.outputs(images[image.to(images.device)], members[subset]).argmax(1).cpu().numpy()
             np.add.at(hits, subset.numpy(), guesses == truth[image.numpy()])
             np.add.at(seen, subset.numpy(), 1)
-    sizes = confusion.sum(1).tolist()
-    recalls = [right / size if size else None for right, size in zip(confusion.diagonal().tolist(), sizes, strict=True)]
-    result = {
+    classes, sizes = range(len(ids)), [0] * len(ids)
+    for (true, _), count in confusion.items():
+        sizes[true] += count
+    recalls = [confusion[i, i] / size if size else None for i, size in enumerate(sizes)]
+    result: dict[str, Any] = {
         "images": total,
-        "accuracy": int(confusion.trace()) / total,
+        "accuracy": sum(confusion[i, i] for i in classes) / total,
         "balanced_accuracy": float(np.mean([recall for recall in recalls if recall is not None])),
         "classes": {name: {"images": sizes[i], "accuracy": recalls[i]} for name, i in ids.items()},
-        "confusion": confusion.tolist(),
+        "confusion": None,
     }
+    if len(ids) <= _MOST_CLASSES_IN_A_MATRIX:
+        result["confusion"] = [[confusion[true, guess] for guess in classes] for true in classes]
+    else:
+        names = model.class_names
+        result["confused"] = [
+            [names[true], names[guess], n] for (true, guess), n in confusion.most_common() if true != guess
+        ]
     if subsets:
         accuracies = (hits / np.maximum(seen, 1)).tolist()
         result["subsets"] = summarise(subsets, accuracies, seen.tolist(), model.channel_names, "accuracy")
@@ -145,9 +166,9 @@ def _score_masks(
         total += 1
     counts = torch.zeros(1 + len(subsets), classes, classes, dtype=torch.int64)
     seen = [0] * (1 + len(subsets))
-    for row, window in runner.reader.items(runner.track(select(), "Scoring", total), runner.framing):
+    for row, window, _ in runner.reader.items(runner.track(select(), "Scoring", total), runner.framing):
         with manifest.blame(row.number, row.line):
-            mask = runner.reader.read((manifest.mask(row), ReadOptions()))[1][0]
+            mask = runner.reader.read((manifest.mask(row), ReadOptions(legacy=runner.reader.options.legacy)))[1][0]
             check_mask_size(mask, window.planes[0][1].shape, manifest.mask(row), row.files[0].source)
             truth = coding.class_ids(mask) if row.centre is None else coding.window_ids(mask, window)
         counted = truth != IGNORE

@@ -2,8 +2,6 @@
 
 import logging
 import re
-import shutil
-import tempfile
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -11,12 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from chvit.data.images.rasters import write_raster
 from chvit.data.tables.manifest import Manifest
 from chvit.data.tables.writers import WriteRows, check_table_path, table_writer
+from chvit.data.windows import Window
 from chvit.errors import InputError, require
+from chvit.files import drafting
 from chvit.inference.config import EmbedConfig, PredictConfig
 from chvit.inference.runner import ModelLike, Runner
 from chvit.inference.tiles import segment
+from chvit.options import warn_unused
 from chvit_kernels import onednn
 
 log = logging.getLogger("chvit")
@@ -53,6 +55,7 @@ def predict(model: ModelLike, manifest: str | Path, out: str | Path, **options: 
     config, out = PredictConfig.build(options), _checked(out, manifest)
     runner = Runner(model, manifest, config, config.compile)
     runner.need_classes("predict")
+    warn_unused(config, not runner.model.segments, "this model gives no masks", "overlap")
     total, classes = sum(1 for _ in runner.manifest), runner.model.class_names
     with runner.running():
         if runner.model.segments:
@@ -73,25 +76,46 @@ def _predict_masks(runner: Runner, config: PredictConfig, out: Path, total: int)
     if folder.exists() and not (folder / _MASKS_MARKER).exists():
         raise InputError(f"the masks would replace {folder}, which `chvit predict` did not write; name another --out")
     values = np.array([int(name) for name in classes])
-    values = values.astype(np.min_scalar_type(values.max()))
-    out.parent.mkdir(parents=True, exist_ok=True)
+    no_class = next(value for value in (255, 65535, 2**32 - 1) if value > values.max())
     names = [f"{config.prefix}AreaFraction_{name}" for name in classes]
     with (
-        tempfile.TemporaryDirectory(prefix=f".{folder.name}.", suffix=".partial", dir=out.parent) as scratch,
+        drafting(folder) as scratch,
         _writer(out, runner.manifest, ["PredictedMask"], names) as write,
     ):
-        draft = Path(scratch) / "new"
-        draft.mkdir()
+        draft = scratch / "new"
+        draft.mkdir(parents=True)
         (draft / _MASKS_MARKER).touch()
-        for row, window in runner.reader.items(runner.track(runner.manifest, "Segmenting", total), runner.framing):
+        for row, window, info in runner.reader.items(
+            runner.track(runner.manifest, "Segmenting", total), runner.framing
+        ):
             ids = segment(runner.model, runner.outputs, window, row.centre is None, config.overlap, config.batch_size)
             name = f"{row.number:06d}_{Path(row.files[0].source.path).stem}.tif"
-            tifffile.imwrite(draft / name, values[ids], compression="zlib")
-            shares = np.bincount(ids.ravel(), minlength=len(classes)) / ids.size
+            window = window if row.centre else Window(window.planes, 0, 0, max(ids.shape))
+            has_data = _has_data(window, ids.shape)
+            nodata = None if has_data.all() else no_class
+            mask = values.astype(np.min_scalar_type(nodata or values.max()))[ids]
+            mask[~has_data] = nodata or 0
+            if info.is_raster:
+                write_raster(draft / name, mask, row.files[0].source.path, window.top, window.left, nodata)
+            else:
+                tags = [] if nodata is None else [("GDAL_NODATA", "s", 0, str(nodata))]
+                tifffile.imwrite(draft / name, mask, compression="zlib", extratags=tags)
+            shares = np.bincount(ids[has_data], minlength=len(classes)) / max(1, has_data.sum())
             write([[*row.cells, f"{folder.name}/{name}"]], shares[None].astype(np.float32))
         if folder.exists():
-            shutil.move(folder, Path(scratch) / "old")
+            folder.rename(scratch / "old")
         draft.rename(folder)
+
+
+def _has_data(window: Window, shape: tuple[int, ...]) -> np.ndarray:
+    """bool `shape`: where any of the window's planes has a pixel."""
+    found, top, left = np.zeros(shape, bool), max(-window.top, 0), max(-window.left, 0)
+    for _, plane, nodata in window.planes:
+        pixels = window.inside(plane)
+        found[top : top + pixels.shape[0], left : left + pixels.shape[1]] |= ~np.isnan(pixels) & (
+            pixels != (np.nan if nodata is None else nodata)
+        )
+    return found
 
 
 def _checked(out: str | Path, manifest: str | Path) -> Path:

@@ -26,7 +26,7 @@ from chvit.inference.reader import Reader
 from chvit.models.base import Backbone
 from chvit.runs.channels import with_channels
 from chvit.runs.loading import load
-from chvit.runs.trained import TrainedModel
+from chvit.runs.trained import READING_VERSION, TrainedModel
 
 log = logging.getLogger("chvit")
 
@@ -113,7 +113,12 @@ def _wrap_bare(backbone: Any, manifest: str | Path, config: InferenceConfig) -> 
             raise InputError(f"the model takes images of {img_size[0]} x {img_size[1]}; the commands need a square one")
         img_size = img_size[0]
     alike = backbone.channels_are_alike
-    reader = Reader(manifest, names, {}, replace(config, channels=config.channels if names or alike else None))
+    reader = Reader(
+        manifest,
+        names,
+        {"version": READING_VERSION},
+        replace(config, channels=config.channels if names or alike else None),
+    )
     if config.img_size is None:
         log.info(f"Images are brought to {img_size} px, the model's own size; --img-size sets another.")
     img_size = config.img_size or img_size
@@ -151,7 +156,9 @@ def _with_numbered_classes(backbone: Any, names: list[str], pixels: PixelStatist
     """A head that came with the weights is used, and its classes are called 0, 1, ..."""
     classes = list(range(backbone.config.get("num_classes", 0)))
     masks = {"values": classes} if backbone.gives == "masks" else None
-    model = TrainedModel(backbone, names, asdict(pixels), asdict(framing), [str(i) for i in classes], masks=masks)
+    model = TrainedModel(
+        backbone, names, asdict(pixels), asdict(framing), [str(i) for i in classes], {"version": READING_VERSION}, masks
+    )
     if classes and backbone.gives == "features":
         model.head = backbone.head
     return model

@@ -10,10 +10,11 @@ import numpy as np
 
 
 def choose_subsets(channels: Sequence[int], limit: int) -> list[tuple[int, ...]]:
-    """Every non-empty combination; past `limit`, a fixed sample spread evenly over the counts, one at least of each."""
+    """Every non-empty combination; past `limit`, a fixed sample of that many, spread evenly over the counts."""
     rng = random.Random(0)
     subsets: list[tuple[int, ...]] = []
-    sizes = sorted(range(1, len(channels) + 1), key=lambda size: math.comb(len(channels), size))
+    counts = {round(count) for count in np.linspace(len(channels), 1, min(limit, len(channels)))}
+    sizes = sorted(sorted(counts), key=lambda size: math.comb(len(channels), size))
     for done, size in enumerate(sizes):
         quota = max(1, (limit - len(subsets)) // (len(sizes) - done))
         if math.comb(len(channels), size) <= 2 * quota:

@@ -50,10 +50,12 @@ def load_checkpoint(path: Path, module: nn.Module, optimizer: torch.optim.Optimi
                     index, name = name.split(".", 1)
                     slots[int(index)][name] = file.get_tensor(key).clone()
         module.load_state_dict(weights)
-    except (SafetensorError, KeyError, RuntimeError) as error:
+        optimizer.load_state_dict({"state": dict(slots), "param_groups": optimizer.state_dict()["param_groups"]})
+        return LoopState(**json.loads(metadata["loop"]))
+    except InputError:
+        raise
+    except (SafetensorError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
             f"{path} is damaged or belongs to another model ({' '.join(str(error).split())[:200]}); start a new run "
             "from this one's weights with --init"
         ) from None
-    optimizer.load_state_dict({"state": dict(slots), "param_groups": optimizer.state_dict()["param_groups"]})
-    return LoopState(**json.loads(metadata["loop"]))

@@ -48,6 +48,9 @@ class RunConfig(ReadConfig):
     cache_dir: str | None = option(
         None, "Data", "Default: under $CHVIT_CACHE_DIR, else ~/.cache/chvit.", path="always", free=True
     )
+    cache_limit: float | None = option(
+        None, "Data", "The most GB that this cache may hold. Default: half of the room on its disk.", least=0, free=True
+    )
 
     flips: str = option("both", "Augmentation", "Random flips.", choices=FLIPS)
     rotations: str = option("quarter", "Augmentation", "Random rotations.", choices=ROTATIONS)
@@ -92,4 +95,4 @@ class TrainConfig(RunConfig):
     label: str = option("label", "Data", "The column to predict.")
     label_smoothing: float = option(0.0, "Optimisation", "Of the cross-entropy on labels.", least=0, below=1)
     binary_masks: bool = option(False, "Data", "Every mask value but 0 is one class.")
-    ignore_value: int | None = option(None, "Data", "The mask value of pixels that do not count, as 255.", least=0)
+    ignore_value: int | None = option(None, "Data", "The mask value of pixels that do not count, as 255 or -1.")

@@ -28,6 +28,7 @@ from chvit.training.objectives.base import Objective
 from chvit.training.prepare import TrainingData
 from chvit.training.speed import Speed, describe
 from chvit.training.step import Part, Step, adamw
+from chvit.training.stopping import EXIT_STATUS, asked_to_stop
 from chvit_kernels.backends import repeatable_on_cpu
 
 log = logging.getLogger("chvit")
@@ -64,7 +65,7 @@ def fit(
     fabric.launch()  # the ranks meet here, so each has looked at the folder before rank 0 writes to it
     with ExitStack() as stack:
         if fabric.is_global_zero:
-            record = {"manifest": str(data.manifest.path.resolve()), "table": data.manifest.digest()}
+            record = {"manifest": str(data.manifest.path.resolve()), "table": data.images.table_digest}
             stack.enter_context(run.writing(data.config, data.images.splits, data=fingerprint, **record))
         fabric.barrier()
         loop = _Loop(fabric, objective, speed, data, run, loggers if fabric.is_global_zero else (), callbacks)
@@ -77,6 +78,13 @@ def fit(
             raise InputError(
                 f"the GPU is out of memory; pass --resume --accumulate {2 * data.config.accumulate}, which runs each "
                 "batch in smaller parts"
+            ) from None
+        except RuntimeError as error:
+            if "DataLoader worker" not in str(error):
+                raise
+            raise InputError(
+                "a process that reads the images has died, most often for lack of memory or of shared memory "
+                "(/dev/shm); pass --resume with fewer --workers"
             ) from None
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
@@ -140,7 +148,7 @@ class _Loop:
         )
         self.workers = hardware.loader_workers(config, self.device)
         self.unread: dict[str, Tensor] = {}  # sums of metrics that are still on the device
-        self.described = False
+        self.described = self.stopping = False
         self.step_done = torch.cuda.Event() if self.device.type == "cuda" else None
         self.saved_step = self.state.step
         self.saved_at = self.plotted_at = self.timed_at = time.monotonic()
@@ -158,7 +166,8 @@ class _Loop:
             logger.log_hyperparams(asdict(self.config))
         batches = load(self.batches, range(self.state.step * parts, total * parts), self.workers, self.device)
         self.objective.train()
-        with closing(batches), progress_bar(self.config.progress and self.fabric.is_global_zero) as bar:
+        shown = self.config.progress and self.fabric.is_global_zero
+        with asked_to_stop() as self.terminated, closing(batches), progress_bar(shown) as bar:
             task = bar.add_task("Training", total=total, completed=self.state.step)
             while self.state.step < total:
                 self._step(batches)
@@ -171,6 +180,8 @@ class _Loop:
                         self._checkpoint()
                     epoch, loss = math.ceil(self.progress.epoch), self.state.sums["loss"] / done
                     bar.update(task, description=f"Epoch {epoch}/{self.config.epochs}, loss {loss:.4f}")
+                if self.stopping and self.state.step < total:
+                    self._stop()
         if self.fabric.is_global_zero:
             self._publish(plot=True)  # a kill may have come between the last checkpoint and these files
             self.run.update_record(status="finished")
@@ -219,8 +230,9 @@ class _Loop:
         """Add up the ranks' metrics, and stop if the loss is not finite. Returns whether a checkpoint is due."""
         now = time.monotonic()
         due = self.fabric.is_global_zero and now - self.saved_at >= self.config.checkpoint_seconds
-        values = torch.stack([*self.unread.values(), self.unread["loss"].new_full((), float(due))])
-        *sums, votes = self._sum_over_ranks(values).tolist()
+        votes = [self.unread["loss"].new_full((), float(vote)) for vote in (due, self.terminated.is_set())]
+        *sums, saves, stops = self._sum_over_ranks(torch.stack([*self.unread.values(), *votes])).tolist()
+        self.stopping = stops > 0
         for name, value in zip(self.unread, sums, strict=True):
             self.state.sums[name] = self.state.sums.get(name, 0.0) + value
         self.unread = {}
@@ -228,7 +240,7 @@ class _Loop:
         self.state.seconds, self.timed_at = self.state.seconds + now - self.timed_at, now
         if not math.isfinite(self.state.sums["loss"]):
             self._diverge("the loss")
-        return votes > 0
+        return saves > 0 or self.stopping
 
     def _sum_over_ranks(self, values: Tensor) -> Tensor:
         return self.fabric.all_reduce(values.to(self.device), reduce_op="sum")
@@ -284,6 +296,12 @@ class _Loop:
             if plot:
                 report.plot_curves(self.run.curves, self.state.history)
                 self.plotted_at = time.monotonic()
+
+    def _stop(self) -> NoReturn:
+        """After SIGTERM, once the checkpoint is written."""
+        self.fabric.barrier()
+        log.warning(f"Stopped by SIGTERM. Step {self.saved_step:,} is saved; --resume goes on from there.")
+        raise SystemExit(EXIT_STATUS if self.fabric.is_global_zero else 0)
 
     def _diverge(self, what: str) -> NoReturn:
         if not self.fabric.is_global_zero:

@@ -14,9 +14,10 @@ from chvit.data.dataset import ImageSet
 from chvit.data.images.reading import ReadOptions, Source
 from chvit.data.loader import TrainingBatches, load, make_batch
 from chvit.data.masks import MaskCoding
-from chvit.data.recent import RecentImages, UncachedPixels
+from chvit.data.recent import RecentImages
 from chvit.data.splits import VAL
 from chvit.data.statistics import PixelStatistics
+from chvit.data.store import PixelStore
 from chvit.data.tables.manifest import Manifest
 from chvit.data.windows import Framing, Window
 from chvit.errors import InputError
@@ -48,18 +49,20 @@ def test_the_cache_is_built_once_and_refreshed_where_a_source_changes(tmp_path):
     np.testing.assert_array_equal(raw(pickle.loads(pickle.dumps(images)), range(4), Framing(16)), expected)
 
 
-@pytest.mark.parametrize("damage", ["no index", "short pixels", "short index", "all sources changed"])
+@pytest.mark.parametrize("damage", ["no index", "short pixels", "zeroed pixels", "short index", "all sources changed"])
 def test_a_damaged_or_stale_pack_is_replaced(tmp_path, damage):
     _, path = make_plate(tmp_path, 2)
     image_set(path)
     (pack,) = tmp_path.glob("cache/*/*.pixels")
     if damage == "no index":
-        pack.with_suffix(".index").unlink()
+        pack.with_name("images.sqlite").unlink()
+    elif damage == "zeroed pixels":
+        pack.write_bytes(bytes(pack.stat().st_size))
     elif damage == "all sources changed":
         for file in tmp_path.glob("images/*"):
             os.utime(file, (1, 1))
     else:
-        os.truncate(pack if damage == "short pixels" else pack.with_suffix(".index"), 50)
+        os.truncate(pack if damage == "short pixels" else pack.with_name("images.sqlite"), 50)
     np.testing.assert_array_equal(raw(image_set(path), [1], Framing(16))[0], plate_pixels(1))
     assert not pack.exists() and len(list(tmp_path.glob("cache/*/*.pixels"))) == 1
 
@@ -67,7 +70,7 @@ def test_a_damaged_or_stale_pack_is_replaced(tmp_path, damage):
 def test_many_packs_threads_and_no_cache_give_the_same_pixels(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_PACK_BYTES", 1000)
     _, path = make_plate(tmp_path, 5)
-    for images in (image_set(path, workers=3), ImageSet(Manifest(path), UncachedPixels())):
+    for images in (image_set(path, workers=3), ImageSet(Manifest(path), PixelStore())):
         np.testing.assert_array_equal(raw(images, range(5), Framing(16)), [plate_pixels(row) for row in range(5)])
     assert len(list(tmp_path.glob("cache/*/*.pixels"))) == 8
 

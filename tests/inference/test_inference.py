@@ -236,7 +236,7 @@ def test_subsets_in_ragged_batches_equal_one_eval_each(run, plate, caplog):
 @given(st.integers(1, 40), st.integers(1, 300))
 def test_subsets_are_distinct_and_cover_every_count(channels, limit):
     subsets = choose_subsets(range(channels), limit)
-    assert len(set(subsets)) == len(subsets) == min(2**channels - 1, max(limit, channels))
+    assert len(set(subsets)) == len(subsets) == min(2**channels - 1, limit)
     assert {len(subset) for subset in subsets} == set(range(1, channels + 1))
 
 

@@ -1,13 +1,14 @@
-"""Manifests that are not tables: a folder of classes, and the HDF5 files of So2Sat."""
+"""Manifests that are not tables: a folder of classes, an OME-Zarr plate, and the HDF5 files of So2Sat."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from chvit.data.images.ngff import fields, is_zarr
 from chvit.data.splits import split_named
 from chvit.errors import InputError, require
 
-IMAGE_SUFFIXES = (".tif", ".tiff", ".btf", ".png", ".jpg", ".jpeg", ".bmp", ".webp", ".npy")
+IMAGE_SUFFIXES = (".tif", ".tiff", ".btf", ".png", ".jpg", ".jpeg", ".bmp", ".webp", ".npy", ".jp2")
 HDF5_SUFFIXES = (".h5", ".hdf5")
 
 
@@ -16,7 +17,10 @@ def _is_visible(name: str) -> bool:
 
 
 def walk_files(folder: Path) -> Iterator[str]:
-    """Every visible file under `folder`, in a fixed order. Linked folders are followed, but not in circles."""
+    """Every visible file under `folder`, in a fixed order. Linked folders are followed, but not in circles.
+
+    A folder whose name ends in .zarr counts as a file.
+    """
 
     def walk(directory: str, above: frozenset[str]) -> Iterator[str]:
         real = os.path.realpath(directory)
@@ -28,7 +32,7 @@ def walk_files(folder: Path) -> Iterator[str]:
         except OSError as error:
             raise InputError(f"{directory} cannot be listed: {error.strerror}") from None
         for name, is_folder in entries:
-            if is_folder:
+            if is_folder and not name.lower().endswith(".zarr"):
                 yield from walk(os.path.join(directory, name), above | {real})
             else:
                 yield os.path.join(directory, name)
@@ -42,16 +46,27 @@ class FolderTable:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         top = [entry.name for entry in folder.iterdir() if entry.is_dir() and _is_visible(entry.name)]
+        top = [name for name in top if not name.lower().endswith(".zarr")]
         has_splits = bool(top) and all(split_named(name) for name in top)
         self.columns = ["path", "label", "split"] if has_splits else ["path", "label"] if top else ["path"]
 
     def rows(self) -> Iterator[tuple[int | None, list[str]]]:
         levels = len(self.columns) - 1
         for file in walk_files(self.folder):
-            if file.lower().endswith(IMAGE_SUFFIXES):
+            if file.lower().endswith(IMAGE_SUFFIXES) or (file.lower().endswith(".zarr") and is_zarr(file)):
                 path = Path(file).relative_to(self.folder)
                 folders = [*path.parts[:-1], "", ""][:levels]
                 yield None, [path.as_posix(), *reversed(folders)]
+
+
+class PlateTable:
+    """One row per field of an OME-Zarr plate."""
+
+    def __init__(self, folder: Path) -> None:
+        self.columns, self._fields = ["path", "well", "field"], fields(folder)
+
+    def rows(self) -> Iterator[tuple[int | None, list[str]]]:
+        return ((None, list(cells)) for cells in self._fields)
 
 
 class So2SatTable:

@@ -4,12 +4,11 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable
-from itertools import takewhile
-from operator import eq
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from chvit.data.images.ngff import is_zarr
 from chvit.data.tables.listings import walk_files
 from chvit.errors import InputError
 
@@ -40,6 +39,10 @@ def _plain_path(cell: str) -> str:
     return os.path.expanduser(text)
 
 
+def _is_image(path: str) -> bool:
+    return os.path.isfile(path) or is_zarr(path)
+
+
 class PathResolver:
     """Finds files relative to a manifest's folder, or anywhere under `image_root`."""
 
@@ -48,7 +51,7 @@ class PathResolver:
         self.root = os.path.abspath(os.path.expanduser(image_root)) if image_root is not None else None
         if self.root is not None and not os.path.isdir(self.root):
             raise InputError(f"--image-root {image_root} is not a folder")
-        self._by_name: dict[str, list[str]] | None = None
+        self._by_tail: dict[tuple[str, ...], dict[str, list[str]]] = {}
         self._claimed: dict[str, str] = {}
         self._listings: dict[str, dict[str, list[str]]] = {}
 
@@ -80,9 +83,9 @@ class PathResolver:
 
     def _local(self, cell: str, text: str) -> str | None:
         for spelling in (cell, text):
-            if os.path.isfile(path := os.path.join(self.folder, spelling)):
+            if _is_image(path := os.path.join(self.folder, spelling)):
                 return path if ".." in spelling else os.path.normpath(path)
-        return self._ignoring_case(os.path.normpath(os.path.join(self.folder, text)), os.path.isfile)
+        return self._ignoring_case(os.path.normpath(os.path.join(self.folder, text)), _is_image)
 
     def _ignoring_case(self, path: str, exists: Callable[[str], bool]) -> str | None:
         """The one file that Windows or macOS would open for `path`."""
@@ -102,25 +105,30 @@ class PathResolver:
 
     def _under_root(self, root: str, text: str, is_web: bool) -> str | None:
         """The file under the root that shares the longest tail of folders with `text`."""
-        if not is_web and not os.path.isabs(text) and os.path.isfile(exact := os.path.join(root, text)):
+        if not is_web and not os.path.isabs(text) and _is_image(exact := os.path.join(root, text)):
             return self._claim(os.path.normpath(exact), text)
-        if self._by_name is None:
-            self._by_name = defaultdict(list)
-            for file in walk_files(Path(root)):
-                self._by_name[fold(os.path.basename(file))].append(file)
-        wanted = fold(text).split("/")[::-1]
-        scores = {
-            file: len(list(takewhile(bool, map(eq, wanted, fold(file).split(os.sep)[::-1]))))
-            for file in self._by_name.get(wanted[0], [])
-        }
-        longest = max(scores.values(), default=0)
-        best = [file for file, score in scores.items() if score == longest]
+        wanted = tuple(fold(text).split("/")[::-1])
+        best = self._ending_in(root, (), ()).get(wanted[0], [])
+        for depth in range(1, len(wanted)):
+            if len(best) < 2 or not (closer := self._ending_in(root, wanted[:depth], best).get(wanted[depth])):
+                break
+            best = closer
         if len(best) > 1:
             raise InputError(
                 f"{text} fits {len(best)} files under --image-root, among them {best[0]} and {best[1]}; name a "
                 "narrower folder, or give more of the path in the manifest"
             )
         return self._claim(best[0], text) if best else None
+
+    def _ending_in(self, root: str, tail: tuple[str, ...], files: Sequence[str]) -> dict[str, list[str]]:
+        """`files`, whose last parts are `tail` backwards, by the part before those. Each is grouped once."""
+        if tail not in self._by_tail:
+            groups = defaultdict(list)
+            for file in files if tail else walk_files(Path(root)):
+                parts = fold(file).split(os.sep)
+                groups[parts[max(0, len(parts) - 1 - len(tail))]].append(file)
+            self._by_tail[tail] = groups
+        return self._by_tail[tail]
 
     def _claim(self, file: str, text: str) -> str:
         """Plates repeat file names: a plate that is absent must not be given the images of another."""

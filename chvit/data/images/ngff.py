@@ -1,0 +1,67 @@
+"""OME-Zarr images and plates, versions 0.4 and 0.5, through zarr. Pixels are read window by window."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from chvit.data.images.opened import OpenImage
+from chvit.errors import InputError, require
+
+_METADATA = ("zarr.json", ".zattrs", ".zarray")
+
+
+def is_zarr(path: str | Path) -> bool:
+    return any(os.path.isfile(os.path.join(path, name)) for name in _METADATA)
+
+
+def _group(path: str | Path) -> tuple[Any, Any]:
+    """The group and its OME attributes, which version 0.5 keeps under a key of their own."""
+    group = require("zarr", "data").open_group(Path(path), mode="r")
+    return group, group.attrs.get("ome", group.attrs)
+
+
+def fields(path: Path) -> list[tuple[str, str, str]]:
+    """The folder, well and field of each image of a plate. A lone image is its own list."""
+    try:
+        attributes = _group(path)[1]
+        if "plate" not in attributes:
+            return [(".", "", "")]
+        wells = [well["path"] for well in attributes["plate"]["wells"]]
+        found = [(well, image["path"]) for well in wells for image in _group(path / well)[1]["well"]["images"]]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not a whole OME-Zarr plate ({error!r}); copy or convert it again") from None
+    return [(f"{well}/{field}", well.replace("/", ""), field) for well, field in found]
+
+
+@contextmanager
+def open_zarr(path: str, index: int | None) -> Iterator[OpenImage]:
+    group, attributes = _group(path)
+    if "bioformats2raw.layout" in attributes and "plate" not in attributes:  # It numbers a file's images.
+        if index is None and "1" in group:
+            raise InputError("it holds several images; say which in a column `series`, counted from 0")
+        group, attributes = _group(path := os.path.join(path, str(index or 0)))
+    if "multiscales" not in attributes:
+        kind = (
+            "a plate; give it as the MANIFEST" if "plate" in attributes else "no OME-Zarr image; name an image's folder"
+        )
+        raise InputError(f"it is {kind}")
+    scales = attributes["multiscales"][0]
+    array = group[level := scales["datasets"][0]["path"]]  # the full resolution
+    axes = "".join(_letter(axis) for axis in scales["axes"])
+    names = tuple(channel.get("label", "") for channel in attributes.get("omero", {}).get("channels", ()))
+    touched = tuple(os.path.join(path, folder, name) for folder in ("", level) for name in _METADATA)
+    yield OpenImage(array.shape, axes, array.__getitem__, names, touched=touched, lazy_type=array.dtype)
+
+
+def _letter(axis: Any) -> str:
+    by_type = {"channel": "C", "time": "T"}.get(axis.get("type"))
+    return by_type or (axis["name"].upper() if axis["name"].lower() in ("x", "y", "z", "c", "t") else "Q")
+
+
+def chunk_checksum(path: str) -> int:
+    """Of the names and sizes of an image's files. It stands for that of the pixels, which are never all read."""
+    files = sorted(file for file in Path(path).rglob("*") if file.is_file())
+    return zlib.crc32(repr([(file.relative_to(path).as_posix(), file.stat().st_size) for file in files]).encode())

@@ -1,0 +1,41 @@
+"""What every format gives for a file that it has opened as far as its header."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+RGB = ("red", "green", "blue")
+
+Selection = tuple[slice, ...]
+
+
+class Source(NamedTuple):
+    """A file, or the image at `index` in one that holds several: a row of an HDF5 file, or a series of a TIFF."""
+
+    path: str
+    index: int | None = None  # type: ignore[assignment]
+    is_mask: bool = False
+
+    def __str__(self) -> str:
+        return self.path if self.index is None else f"{self.path}[{self.index}]"
+
+
+class OpenImage(NamedTuple):
+    """`axes` has a letter per dimension: Y, X, C (channels), Z, T, R (positions), or Q for pages of no stated kind.
+
+    The three dimensions of an array in unknown order are PPP in a TIFF, and ??? in a format with no metadata.
+    `decode` takes a slice per dimension. It gives a masked array where the file has a mask of its own.
+    """
+
+    shape: tuple[int, ...]
+    axes: str
+    decode: Callable[[Selection], np.ndarray]
+    names: tuple[str, ...] | None = None
+    nodata: float | None = None
+    scaling: tuple[tuple[float, float], ...] | None = None  # each channel's scale and offset
+    orientation: int = 1  # as TIFF and EXIF number them
+    own: Selection | None = None  # what lies in this very file, where the image is spread over several
+    touched: tuple[str, ...] = ()  # other files that its pixels depend on, or would if they existed
+    lazy_type: np.dtype | None = None  # the pixels' type, in a format whose windows are read on their own
+    is_raster: bool = False

@@ -1,0 +1,85 @@
+"""Where the loader gets pixels from. This store decodes files as they are needed; `cache` keeps them on disk."""
+
+import json
+import zlib
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chvit.data.images.axes import ReadOptions
+from chvit.data.images.ngff import chunk_checksum
+from chvit.data.images.opened import Source
+from chvit.data.images.reading import ImageInfo, read_tracked
+from chvit.data.parallel import ordered_map
+from chvit.data.recent import RecentImages, Request
+from chvit.errors import InputError
+from chvit.files import stamp
+
+
+class Decoded(NamedTuple):
+    """`stamp` is that of the file and then of the others that it `touched`, as they were when it was read."""
+
+    info: ImageInfo
+    checksum: int  # of the pixels
+    touched: tuple[str, ...]
+    stamp: str
+
+
+def decode(request: Request) -> tuple[Decoded, Any]:
+    before = stamp(request[0].path)
+    info, pixels, touched = read_tracked(*request)
+    checksum = zlib.crc32(pixels) if pixels.nbytes else chunk_checksum(request[0].path)
+    return Decoded(info, checksum, touched, before + stamp(*touched)), pixels
+
+
+class PixelStore:
+    """`fill` checks and admits each file in turn. Afterwards `pixels(i)` is the image of `requests[i]`.
+
+    All that it knows of its files is in the arrays of `state`, so that processes can share them.
+    """
+
+    def __init__(self) -> None:
+        self.state: dict[str, np.ndarray] = {}
+        self._recent = RecentImages()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_recent": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state | {"_recent": RecentImages()}
+
+    def fill(self, requests: Sequence[Request], workers: int | None) -> Iterator[Decoded]:
+        records, ends = bytearray(), array("q", [0])
+        for decoded, (source, options) in zip(self._admit(requests, workers), requests, strict=True):
+            records += json.dumps([source, astuple(options), decoded.touched, decoded.stamp]).encode()
+            ends.append(len(records))
+            yield decoded
+        self.state |= {"records": np.frombuffer(records, np.uint8), "ends": np.asarray(ends)}
+
+    def _admit(self, requests: Sequence[Request], workers: int | None) -> Iterator[Decoded]:
+        return ordered_map(lambda request: decode(request)[0], requests, workers)
+
+    def restore(self, state: dict[str, np.ndarray]) -> bool:
+        """Take over the `state` of an earlier fill. False if any of its files has changed since."""
+        self.state = state
+        return all(self._is_current(self._record(entry)) for entry in range(len(state["ends"]) - 1))
+
+    def pixels(self, entry: int) -> np.ndarray:
+        source, options, *_ = record = self._record(entry)
+        options = ReadOptions(*options)
+        pixels = self._recent.get((Source(*source), replace(options, flat=options.flat and Source(*options.flat))))[1]
+        if not self._is_current(record):
+            raise InputError(f"{source[0]} has changed since the run started; restore it, or start a new run")
+        return pixels
+
+    def _record(self, entry: int) -> Any:
+        start, end = self.state["ends"][entry : entry + 2]
+        return json.loads(self.state["records"][start:end].tobytes())
+
+    @staticmethod
+    def _is_current(record: Any) -> bool:
+        source, _, touched, stamps = record
+        return stamp(source[0], *touched) == stamps
