@@ -171,7 +171,7 @@ def _labels_and_splits(manifest: Manifest, config: ProbeConfig) -> tuple[list[st
 def _probed_model(runner: Runner, config: ProbeConfig, classes: list[str]) -> ProbedModel:
     source = runner.model
     assert config.blocks
-    reading = source.reading | {"label": config.label}
+    reading = source.reading | {"label": config.label, "flat_fields": runner.manifest.flat_fields}
     for name in ("channel_names", "channel_axis", "stack", "nodata", "rgb", "x_column", "y_column"):
         if (value := getattr(config, name)) is not None:
             reading[name] = str(value) if name == "nodata" else value  # JSON has no NaN

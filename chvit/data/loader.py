@@ -228,8 +228,9 @@ def _received(loader: Any) -> Generator[Any, None, None]:
 
 def load(batches: Any, items: Sequence[int], workers: int, device: torch.device) -> Generator[Batch, None, None]:
     """`batches[i]` for each of `items`, on the device, made ahead by `workers` processes."""
-    loader: Any = DataLoader(
-        _InWorker(replace(batches, allocate=SharedRing())) if workers else batches,
+    source: Any = _InWorker(replace(batches, allocate=SharedRing())) if workers else batches
+    loader = DataLoader(
+        source,
         batch_size=None,
         sampler=items,
         num_workers=workers,

@@ -188,7 +188,7 @@ def test_real_files():
     for info, pixels in scene:
         assert info[:4] == ((3, 718, 791), "uint8", ("red", "green", "blue"), 0)
         np.testing.assert_array_equal(pixels, scene[0][1])
-    assert read(REAL / "rasterio/RGBA.uint16.tif")[0][:3] == (
+    assert read(REAL / "rasterio/RGBA.uint16.tif", legacy=True)[0][:3] == (
         (4, 411, 634),
         "uint16",
         ("blue", "green", "red", "alpha"),
@@ -196,8 +196,7 @@ def test_real_files():
     assert read(REAL / "rasterio/cogeo.tif")[0][:3] == ((3, 1024, 1024), "uint8", ("red", "green", "blue"))
     pixels = read(REAL / "rasterio/float_raster_with_nodata.tif")[1]
     assert np.isnan(pixels).any() and np.nanmin(pixels) > -1e6
-    with pytest.raises(InputError, match="NaN pixel"):
-        read(REAL / "rasterio/float_nan.tif")
+    assert np.isnan(read(REAL / "rasterio/float_nan.tif")[1]).any()
     found = {path.parts[-3]: read(path)[0][:2] for path in REAL.glob("cellprofiler/*/images/*")}
     assert found == {
         "ExampleColocalization": ((1, 1040, 1392), "uint16"),

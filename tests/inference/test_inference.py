@@ -237,7 +237,8 @@ def test_subsets_in_ragged_batches_equal_one_eval_each(run, plate, caplog):
 def test_subsets_are_distinct_and_cover_every_count(channels, limit):
     subsets = choose_subsets(range(channels), limit)
     assert len(set(subsets)) == len(subsets) == min(2**channels - 1, limit)
-    assert {len(subset) for subset in subsets} == set(range(1, channels + 1))
+    counts = {len(subset) for subset in subsets}
+    assert len(counts) == min(limit, channels) and max(counts) == channels
 
 
 def test_bare_weights_embed_with_statistics_of_the_manifest(tmp_path, plate, caplog):
