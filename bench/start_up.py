@@ -1,4 +1,4 @@
-"""Time and memory from the call of `train` to its first step, on a screen of 1,000 plates, at a start and at a resume.
+"""CPU time and memory from the call of `train` to its first step, on a screen of 1,000 plates: a start, and a resume.
 
 Each field has five stains and 200 cells. The table holds another computer's paths, so `--image-root` finds the files.
 They are links to a few tiny TIFFs: this times the table and the index, not the decoding of real fields.
@@ -28,7 +28,7 @@ class FirstStepError(Exception):
     def on_train_batch_end(self, objective: Any, progress: Any) -> None:
         if self.args:
             raise self
-        self.args = (time.perf_counter(),)
+        self.args = (time.process_time(),)
 
 
 def write_screen(folder: Path, cells: int, plates: int) -> Path:
@@ -49,10 +49,10 @@ def write_screen(folder: Path, cells: int, plates: int) -> Path:
 
 
 def first_step(manifest: Path) -> tuple[float, float]:
-    """Seconds, and the process's peak of resident GB."""
+    """Seconds of processor time, and the process's peak of resident GB."""
     import lightning.fabric  # noqa: F401  (so that importing it is not timed)
 
-    folder, started, stop = manifest.parent, time.perf_counter(), FirstStepError()
+    folder, started, stop = manifest.parent, time.process_time(), FirstStepError()
     places = {"image_root": folder / "root", "cache_dir": folder / "cache"}
     model = {"model_args": {"embed_dim": 16, "depth": 1, "num_heads": 1}, "img_size": 8, "accelerator": "cpu"}
     try:

@@ -15,9 +15,10 @@ from chvit.models.baselines.multivit import MultiViT
 from chvit.models.baselines.vit import VisionTransformer
 from chvit.models.catalog import SIZES
 from chvit.models.channelvit.model import ChannelVisionTransformer
-from chvit.models.saving import Saveable, mismatch
+from chvit.models.saving import Saveable, mismatch, other_settings
 
 _OFFICIAL_READOUTS = "get_intermediate_layers", "get_last_selfattention"
+_SETTINGS = {"num_heads", "qk_scale", "norm_eps", "norm_layer"}  # overrides that make the two differ on purpose
 _HEADS = {size["embed_dim"]: size["num_heads"] for size in SIZES.values()}
 
 
@@ -29,7 +30,7 @@ def from_official(module: nn.Module, **overrides: Any) -> Any:
     parameters: dict[str, Any] = dict(module.named_parameters())
     kind, config = class_of(parameters), infer_config(parameters, type(module).__name__)
     for name, part in module.named_modules():
-        if change := _own_behaviour(name, part):
+        if change := _own_behaviour(part):
             raise InputError(
                 f"{name or 'the module'} has {change}, which the fast model would leave out. Make the change on "
                 "chvit's model: subclass its class or add the hook there, and load_state_dict(module.state_dict())"
@@ -57,7 +58,9 @@ def from_official(module: nn.Module, **overrides: Any) -> Any:
     config |= {"norm_eps": source.norm.eps} | overrides
     with torch.device("meta"):
         model = kind.from_config(config)
-    if fault := mismatch(parameters, model.state_dict()):
+    if fault := mismatch(parameters, model.state_dict()) or (
+        None if overrides.keys() & _SETTINGS else other_settings(module, model)
+    ):
         raise InputError(f"the module differs from the official model ({fault}); from_official needs it unchanged")
     for name, parameter in parameters.items():
         owner, _, leaf = name.rpartition(".")
@@ -65,7 +68,7 @@ def from_official(module: nn.Module, **overrides: Any) -> Any:
     return model.train(module.training)
 
 
-def _own_behaviour(name: str, part: nn.Module) -> str | None:
+def _own_behaviour(part: nn.Module) -> str | None:
     """What makes a part compute something other than the official one does, as far as that can be seen."""
     classes = [kind for kind in type(part).__mro__ if kind is not nn.Module]
     for method in "forward", "prepare_tokens", "interpolate_pos_encoding", *_OFFICIAL_READOUTS:
@@ -74,8 +77,6 @@ def _own_behaviour(name: str, part: nn.Module) -> str | None:
             return f"its own {method}"
     if part._forward_hooks or part._forward_pre_hooks:
         return "a forward hook"
-    if name.endswith("mlp.act") and not (isinstance(part, nn.GELU) and part.approximate == "none"):
-        return f"the activation {part}"
     return None
 
 

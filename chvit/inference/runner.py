@@ -107,7 +107,7 @@ def _wrap_bare(backbone: Any, manifest: str | Path, config: InferenceConfig) -> 
     """Weights from elsewhere carry no pixel statistics, so they are measured on rows spread over the manifest."""
     if not isinstance(backbone, Backbone):
         raise InputError(f"the model is a {type(backbone).__name__}; it needs to be one of chvit's own")
-    count, names, img_size = backbone.in_chans, backbone.channel_names, backbone.input_size
+    count, names, img_size = backbone.in_chans, backbone.channel_names, backbone.native_size
     if not isinstance(img_size, int):
         if len(set(img_size)) > 1:
             raise InputError(f"the model takes images of {img_size[0]} x {img_size[1]}; the commands need a square one")

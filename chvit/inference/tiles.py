@@ -31,7 +31,7 @@ def segment(
     Probabilities are blended with weights that fall towards a tile's edge, where it has seen the least. Only one
     row of tiles is held at a time.
     """
-    size, device = window.side, model.backbone.device
+    size, device = window.side, model.backbone.weight_device
 
     def probabilities(tiles: list[Window]) -> torch.Tensor:
         batch = Batch(tiles, len(model.channel_names)).to(device)

@@ -32,6 +32,7 @@ class Backbone(Sampler, Saveable):
     in_chans: int
     num_features: int
     channel_names: list[str] | None = None
+    patch_size: int | None = None  # None for a model that takes its patches from a CNN
     input_drop = 0.0
     channels_are_alike = False  # any channel can stand for any other
 
@@ -45,16 +46,11 @@ class Backbone(Sampler, Saveable):
         self.hcs, self.input_drop = hcs, input_drop
 
     @property
-    def device(self) -> torch.device:
+    def weight_device(self) -> torch.device:
         return next(self.parameters()).device
 
     @property
-    def patch_size(self) -> int | None:
-        """None for a model that takes its patches from a CNN."""
-        return self._keywords.get("patch_size")
-
-    @property
-    def input_size(self) -> int | Sequence[int]:
+    def native_size(self) -> int | Sequence[int]:
         """The size of the images that it was made for."""
         return self._keywords.get("input_size") or self._keywords["img_size"]
 
@@ -72,7 +68,7 @@ class Backbone(Sampler, Saveable):
         Channel c of image b is plane `source[b, c]`, where bool `keep[b, c]`. The tensors have the same shapes for
         any `keep` of B images and at most `capacity` planes.
         """
-        return Placement(source, keep).to(self.device)
+        return Placement(source, keep).to(self.weight_device)
 
     def arguments(self, planes: Tensor, layout: Any) -> tuple[Tensor, dict[str, Any]]:
         """`x` and the keywords of `forward` for normalised planes. This and that call can be compiled and captured."""

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from chvit.data.augment import floats
 from chvit.data.batch import Batch, PlaneGroup, uniform
+from chvit.models.base import Backbone
 from chvit.runs.trained import TrainedModel
 from chvit.training.prepare import TrainingData
 
@@ -51,11 +51,16 @@ class Feed:
         return group.normalised(model.table(group.pixels.device), model.framing.img_size, model.statistics.per_image)
 
 
-def drop_path_factors(rates: list[float], seeds: np.ndarray, device: torch.device) -> Tensor | None:
+def drop_path_factors(backbone: Backbone, seeds: np.ndarray) -> Tensor | None:
     """[B, R], drawn from each image's own seed, so that a step does not depend on how its batch is shared out."""
-    if not rates:
+    if not len(rates := np.array(backbone.drop_path_rates())):
         return None
-    return floats((uniform(seeds, _DROP_PATH_STREAM, len(rates)) >= rates) / (1 - np.array(rates)), device)
+    factors = []
+    for branch, own in enumerate(np.split(rates, backbone.in_chans if backbone.reads == "branches" else 1)):
+        draws = np.ones((len(seeds), len(own)))
+        draws[:, own > 0] = uniform(seeds + np.uint64(branch), _DROP_PATH_STREAM, np.count_nonzero(own))
+        factors.append((draws >= own) / (1 - own))
+    return floats(np.concatenate(factors, 1), backbone.weight_device)
 
 
 def count_tokens(model: TrainedModel, keep: Tensor, side: int) -> int:

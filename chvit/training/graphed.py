@@ -19,7 +19,15 @@ class _ModelAndLoss(nn.Module):
 
     def forward(self, inputs: tuple[Tensor, dict[str, Any], list[Tensor]]) -> Outputs:
         x, keywords, targets = inputs
-        return {"loss": self.loss(self.model(x, **keywords), *targets)}
+        try:
+            features = self.model(x, **keywords)
+        except TypeError as error:
+            if "unexpected keyword argument 'plan'" not in str(error):
+                raise
+            raise InputError(
+                "the step calls model(x, plan=...); let your forward or prepare_tokens pass on its **keywords"
+            ) from error
+        return {"loss": self.loss(features, *targets)}
 
 
 class ModelStep(Step):
@@ -47,7 +55,7 @@ class ModelStep(Step):
             optimizer,
             autocast=autocast,
             max_grad_norm=max_grad_norm,
-            compile=backbone.device.type == "cuda" if compile is None else compile,
+            compile=backbone.weight_device.type == "cuda" if compile is None else compile,
             cuda_graph=True,
             varying=backbone.hcs not in ("balanced", None),
         )
@@ -55,10 +63,12 @@ class ModelStep(Step):
         self._backbone, self._takes_factors = backbone, type(model).forward is ChannelVisionTransformer.forward
 
     def __call__(self, x: Tensor, *targets: Tensor, channels: Any = None, mask: Any = None) -> Tensor:
+        if not all(isinstance(target, Tensor) for target in targets):
+            raise InputError("targets need to be tensors; give channel ids as step(x, labels, channels=ids)")
         static = self._recorder is not None and self._backbone.sampling is None
         keywords: dict[str, Any] = {"plan": self._backbone.plan(x, channels=channels, mask=mask, static=static)}
         if self._takes_factors and (rates := self._backbone.drop_path_rates()):
-            keywords["drop_path"] = draw_drop_path(rates, len(x), self._device)
+            keywords["drop_path"] = draw_drop_path(rates, len(x), self._device)[keywords["plan"].sequence_of]
         x, *moved = (tensor.to(self._device, non_blocking=True) for tensor in (x, *targets))
         return self.run([Part(1.0, (x, keywords, moved))])["loss"]
 
@@ -71,7 +81,8 @@ class GraphedStep(ModelStep):
     without waiting for it. `compiled` and `captured` say how the last step ran.
 
     The first steps run uncaptured, to choose backends and compile. So does a batch of another shape, and every step
-    on a CPU. Changes to a group's `lr` and `weight_decay` take effect at once; any other setting causes a new capture.
+    on a CPU. Changes to a group's `lr` and `weight_decay` take effect at once; the optimizer's other settings, moved
+    weights and a change of mode or dropout cause a new capture.
     """
 
     def __init__(

@@ -166,6 +166,8 @@ class _Loop:
             logger.log_hyperparams(asdict(self.config))
         batches = load(self.batches, range(self.state.step * parts, total * parts), self.workers, self.device)
         self.objective.train()
+        if self.step.compiles:
+            log.info("Compiling the step, which can take minutes. --no-compile starts at once, and trains more slowly.")
         shown = self.config.progress and self.fabric.is_global_zero
         with asked_to_stop() as self.terminated, closing(batches), progress_bar(shown) as bar:
             task = bar.add_task("Training", total=total, completed=self.state.step)

@@ -90,13 +90,17 @@ class Step:
                 ids = [device.index] if device.type == "cuda" else None
                 self._module = DistributedDataParallel(self._module, ids, gradient_as_bucket_view=True)
         # AdamW takes its weight decay as a Python number, which a graph would freeze; so decay is a factor here.
-        self._rates = [torch.zeros((), device=device) for _ in optimizer.param_groups]
-        self._shrinks = [torch.ones((), device=device) for _ in optimizer.param_groups]
+        self._rates: list[Tensor] = []
+        self._shrinks: list[Tensor] = []
         self._graph: _Graph | None = None
         self._form: Any = None
         self._last_captured: Any = None
         self._repeats = 0
         self.backends: dict[str, set[str]] = {}  # of each op, in the last step that was not a replay
+
+    @property
+    def compiles(self) -> bool:
+        return self._call.active
 
     @property
     def compiled(self) -> bool:
@@ -114,6 +118,9 @@ class Step:
     def run(self, parts: Sequence[Part], frozen: Sequence[nn.Parameter] = ()) -> Outputs:
         """One optimiser step, which leaves `frozen` alone. Gives each output's sum over the parts, by their shares."""
         with self._on_stream(), nullcontext() if self._recorder is None else preferring_capturable():
+            while len(self._rates) < len(self._optimizer.param_groups):
+                self._rates.append(torch.zeros((), device=self._device))
+                self._shrinks.append(torch.ones((), device=self._device))
             for group, rate, shrink in zip(self._optimizer.param_groups, self._rates, self._shrinks, strict=True):
                 rate.fill_(group["lr"])
                 shrink.fill_(1 - group["lr"] * group["weight_decay"])
@@ -140,7 +147,10 @@ class Step:
             self._graph = None
             self._optimizer.zero_grad()
             self._recorder.release()
-        warm = self._repeats >= (_WARM_UP if self._ranks == 1 else _WARM_UP_WITH_DDP) or form == self._last_captured
+        # A form that was captured before needs one step, in case the compiler has to do its work again.
+        warm = self._repeats >= (
+            1 if form == self._last_captured else _WARM_UP if self._ranks == 1 else _WARM_UP_WITH_DDP
+        )
         if self._graph is None and warm and (reason := self._record(self._recorder, parts, frozen)):
             log.warning(f"The step cannot be captured as a CUDA graph, and runs without: {reason}")
             self._recorder = None
@@ -176,9 +186,9 @@ class Step:
             nesting,
             [(leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves],
             [(group["betas"], group["eps"], group["weight_decay"] != 0) for group in self._optimizer.param_groups],
-            [parameter.requires_grad for parameter in self._trained()],
+            [(parameter.requires_grad, parameter.data_ptr()) for parameter in self._trained()],
             [id(parameter) for parameter in frozen],
-            [part.training for part in self._objective.children()],
+            [(part.training, vars(part).get("p")) for part in self._objective.modules()],
             current_backend(),
             id(self._optimizer.state),  # Loading a state dict into the optimizer replaces its state, tensors and all.
         )

@@ -118,9 +118,9 @@ def plan_planes(keep: Tensor, channels: Tensor | None = None, *, device: torch.d
 
 def check_table(table: Tensor, images: Tensor, channels: int) -> None:
     """Check the table where that needs no wait for the device; under the debug switch, wait."""
-    if not readable(table):
+    if not readable(table) or torch._C._are_functorch_transforms_active():  # Under vmap it has no values to read.
         return
-    rows = np.array(table.tolist(), np.int32).reshape(-1, COLUMNS)  # Under torch.func, `numpy()` would fail.
+    rows = table.cpu().numpy()
     rows = rows[rows[:, IMAGE] >= 0]
     for column, size, what, whose in (
         (IMAGE, images.shape[0], "image", "images"),

@@ -134,7 +134,7 @@ def test_a_subclass_s_own_methods_take_effect_or_are_refused():
         Placeless(**SMALL)(X.float())
 
 
-@pytest.mark.parametrize("part", ["patch_embed", "blocks.1", "blocks.0.attn"])
+@pytest.mark.parametrize("part", ["patch_embed", "blocks.1"])
 def test_a_part_replaced_by_an_official_style_one_is_refused_with_the_remedy(part):
     model = golden_model()
     model.set_submodule(part, nn.Tanh())
@@ -172,3 +172,52 @@ def test_by_default_the_position_table_is_that_of_the_official_code_on_the_devic
     assert model.resample_native is None and not torch.allclose(model._positions(table, 32, 32)[0], table)
     assert torch.equal(model._positions(table.as_subclass(OnGpu), 32, 32), table)
     assert gradients(model, model(X))["pos_embed"].any()
+
+
+def test_attention_can_be_hooked_patched_or_replaced_as_officially():
+    model, seen, mask = golden_model(), [], torch.rand(3, 6) < 0.7
+    expected, maps = model(X, mask=mask), model.get_last_selfattention(X)
+    with model.blocks[1].attn.register_forward_hook(lambda _, __, out: seen.append(out[1])):
+        model(X)
+    close(seen, [maps])
+    plain = PlainChannelViT(32, 8, 6, 32, 2, 2, fused=False).double()
+    plain.load_state_dict(model.state_dict())
+    model.blocks[0].attn, model.blocks[1].attn.forward = plain.blocks[0].attn, lambda x: (plain.blocks[1].attn(x), None)
+    model.blocks = nn.ModuleList(model.blocks)
+    close(model(X, mask=mask), expected)
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value", "message"),
+    [
+        ("blocks.1.mlp", "act", nn.ReLU(), "act is a ReLU, not a GELU"),
+        ("blocks.1.attn", "scale", 30.0, "scale is 30.0, not 0.25"),
+        ("blocks.1.norm2", "eps", 0.1, "eps is 0.1"),
+    ],
+)
+def test_an_edit_takes_effect_and_is_not_lost_in_saving_or_converting(tmp_path, part, name, value, message):
+    model = golden_model()
+    setattr(model.get_submodule(part), name, value)
+    assert not torch.allclose(model(X), golden_model()(X))
+    for lose in lambda: model.save(tmp_path / "m.safetensors"), lambda: chvit.from_official(model):
+        with pytest.raises(chvit.InputError, match=message):
+            lose()
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value"), [("patch_embed.proj", "stride", (1, 4, 4)), ("blocks.1", "drop_path", nn.Dropout())]
+)
+def test_an_edit_that_cannot_take_effect_is_refused(part, name, value):
+    model = golden_model().train()
+    setattr(model.get_submodule(part), name, value)
+    with pytest.raises(chvit.InputError, match=name):
+        model(X)
+
+
+def test_a_seed_drops_the_paths_that_it_did_in_the_first_release():
+    """That drew [2, B] for each block with a rate, in turn."""
+    model = golden_model(hcs=None, drop_path_rate=0.5).train()
+    torch.manual_seed(3)
+    factors = torch.cat([torch.ones(3, 2), 2.0 * (torch.rand(2, 3) >= 0.5).T], 1)
+    torch.manual_seed(3)
+    close(model(X), model(X, drop_path=factors))

@@ -41,6 +41,13 @@ def test_gradients_per_image(name):
     close([grads[1] for grads in got.values()], list(expected))
 
 
+def test_vmap_over_each_image_s_own_channels():
+    model, ids = golden_model(), torch.tensor([[0, 1], [5, 2], [3, 0]])
+    with use_backend("reference"):
+        got = torch.func.vmap(lambda x, own: model(x[None], {"channels": own[None]})[0])(X[:, :2], ids)
+    close(got, model(X[:, :2], channels=ids))
+
+
 def test_torch_func_with_sampling_and_a_mask():
     model = golden_model(hcs="sample").train()
     torch.manual_seed(0)

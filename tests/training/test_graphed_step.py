@@ -38,7 +38,7 @@ def test_replays_follow_new_draws_new_batches_and_the_schedule(captures, images)
         plain.step()
         torch.testing.assert_close(got, expected.detach(), atol=1e-4, rtol=0)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-4, rtol=0)
-    # The short batch runs in the memory that the graph gave back, and the next full one is captured at once.
+    # The short batch runs in the memory that the graph gave back, and the full ones are soon captured again.
     assert captures == ["record", "release", "record"] and step.captured
     assert optimizer.param_groups[0]["weight_decay"] == 5.0
 
@@ -139,3 +139,24 @@ def test_what_cannot_be_compiled_trains_on_with_one_warning(caplog):
         RuntimeError, match=r"size mismatch|same dtype|scalar type"
     ):  # A fault of the user's is no compiler's.
         step(*batch)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda m: m.double().float(), lambda m: m.blocks.eval(), lambda m: setattr(m.pos_drop, "p", 0.5)]
+)
+def test_a_graph_is_not_replayed_on_a_model_that_has_changed(captures, change):
+    model, step, batch = small_step()
+    for _ in range(4):
+        step(*batch)
+    kept = [parameter.data for parameter in model.parameters()]  # so that new weights get new addresses
+    change(model)
+    step(*batch)
+    assert kept and captures == ["record", "release"]
+
+
+@pytest.mark.gpu
+def test_training_goes_on_after_a_real_capture_has_failed(caplog):
+    model = golden_model(dtype=torch.float32, hcs="balanced", drop_path_rate=0.2).cuda().train()
+    step = chvit.GraphedStep(model, lambda x: x.sum() * x.new_ones(()).item(), chvit.adamw(model), compile=False)
+    assert all(step(torch.randn(2, 6, 16, 16)).isfinite() for _ in range(6))
+    assert not step.captured and caplog.text.count("cannot be captured") == 1

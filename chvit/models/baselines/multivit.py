@@ -49,7 +49,7 @@ class MultiViT(Transformer):
         return [rate for vit in self.vits for rate in vit.drop_path_rates()]
 
     def lay_out(self, keep: Tensor, source: Tensor, side: int, capacity: int = 0) -> Placement:
-        return Placement(to_device(source, self.device), keep)
+        return Placement(to_device(source, self.weight_device), keep)
 
     def arguments(self, planes: Tensor, layout: Placement) -> tuple[Tensor, dict[str, Any]]:
         return layout.gather(planes), {"mask": layout.keep}

@@ -100,6 +100,12 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
     ) -> Tensor:
         """The packed tokens [T, D] of the planned planes. `statistics` replace the model's mean and std."""
         mean, std = statistics or self.normalisation(x)
+        window = 1, self.patch_size, self.patch_size
+        if type(self.proj) is nn.Conv3d and (self.proj.stride, self.proj.padding) != (window, (0, 0, 0)):
+            raise InputError(
+                f"patch_embed.proj has the stride {self.proj.stride} and the padding {self.proj.padding}; patches need "
+                f"to tile the image. Override prepare_tokens to embed them otherwise"
+            )
         rest = self.embeddings(), positions, cls_token
         if self.untied or not is_plain(self.proj, nn.Conv3d) or self.proj.bias is None:
             return embed_with(self._project, x, planes, *rest, mean=mean, std=std)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from chvit.errors import InputError
-from chvit.models.layers.encoder import Attention, Encoder
+from chvit.models.layers.encoder import Attention, Encoder, call_attention
 from chvit.models.layers.sequences import Packed, Sequences
 
 
@@ -27,7 +27,7 @@ class BareAttention(nn.ModuleList):
     def forward(self, tokens: Tensor, sequences: Sequences, norm: nn.Module, first_only: bool = False) -> Tensor:
         dtype = next(self.parameters()).dtype
         for index, layer in enumerate(self):
-            tokens = layer(tokens.to(dtype), sequences, first_only and index == len(self) - 1)
+            tokens = call_attention(layer, tokens.to(dtype), sequences, first_only and index == len(self) - 1)
         return norm(tokens.to(dtype))
 
 

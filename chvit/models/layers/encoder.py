@@ -101,20 +101,15 @@ class Attention(nn.Module):
 
     def attend(self, x: Tensor, sequences: Sequences, first_only: bool) -> Tensor:
         """As `packed`, before the projection."""
-        heads, dim = (self.num_heads, self.head_dim), x.shape[1]
-        fused = is_plain(self.attn_drop, nn.Dropout) or is_plain(self.attn_drop, nn.Identity)
+        heads, dim = (self.num_heads, x.shape[1] // self.num_heads), x.shape[1]
         dropout = getattr(self.attn_drop, "p", 0.0) if self.attn_drop.training else 0.0
-        if fused and first_only and dropout == 0 and _fusable(self.qkv, nn.Linear, needs_bias=False):
+        if first_only and dropout == 0 and _fusable(self.qkv, nn.Linear, needs_bias=False):
             q_weight, kv_weight = self.qkv.weight.split([dim, 2 * dim])
             q_bias, kv_bias = (None, None) if self.qkv.bias is None else self.qkv.bias.split([dim, 2 * dim])
             q = linear(sequences.first(x), q_weight, q_bias).unflatten(1, heads)
             out = sequences.attend_first(q, linear(x, kv_weight, kv_bias).unflatten(1, (2, *heads)), self.scale)
             return out.flatten(1)
-        if fused:
-            out = sequences.attend(_apply(self.qkv, x).unflatten(1, (3, *heads)), self.scale, dropout).flatten(1)
-        else:  # A hook on `attn_drop` is how users of the official model read its attention maps.
-            out = torch.cat([self._with_maps(qkv)[0].flatten(0, 1) for qkv in sequences.batches(self.qkv(x))])
-            out = F.pad(out, (0, 0, 0, x.shape[0] - out.shape[0]))
+        out = sequences.attend(_apply(self.qkv, x).unflatten(1, (3, *heads)), self.scale, dropout).flatten(1)
         return sequences.first(out) if first_only else out
 
     def _with_maps(self, qkv: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,6 +117,22 @@ class Attention(nn.Module):
         q, k, v = qkv.unflatten(-1, (3, self.num_heads, -1)).transpose(-4, -2).unbind(-3)
         maps = self.attn_drop((q @ k.mT * self.scale).softmax(-1))
         return (maps @ v).transpose(-3, -2).flatten(-2), maps
+
+
+def call_attention(attn: Any, x: Tensor, sequences: Sequences, first_only: bool) -> Tensor:
+    """`attn` on packed rows [T, D]; or in the official way, on dense batches, where a user's code expects that.
+
+    That is so for a hook on it or on its `attn_drop`, for a `forward` of the user's own, and for a foreign module.
+    """
+    ours = next((part for part in attn.modules() if isinstance(part, Attention)), None)  # It may be wrapped.
+    if ours is not None and type(ours).forward is Attention.forward and not ours._forward_hooks:
+        unwatched = is_plain(ours.attn_drop, nn.Dropout) or is_plain(ours.attn_drop, nn.Identity)
+        if unwatched and "forward" not in ours.__dict__:
+            return attn(x, sequences=sequences, first_only=first_only)
+    outputs = [attn(batch) for batch in sequences.batches(x)]
+    rows = torch.cat([(out if isinstance(out, Tensor) else out[0]).flatten(0, 1) for out in outputs])
+    rows = F.pad(rows, (0, 0, 0, x.shape[0] - rows.shape[0]))
+    return sequences.first(rows) if first_only else rows
 
 
 class Mlp(nn.Module):
@@ -167,8 +178,11 @@ class DropPath(nn.Module):
 
 def draw_drop_path(rates: list[float], images: int, device: torch.device) -> Tensor:
     """[images, R]: for each image and branch, 0 with the branch's rate, else 1 / (1 - rate)."""
-    draws = torch.rand(len(rates), images, device=device, dtype=torch.float32)
-    return torch.stack([(own >= rate) / (1 - rate) for own, rate in zip(draws, rates, strict=True)], 1)
+    factors = torch.ones(len(rates), images, device=device, dtype=torch.float32)
+    for row in range(0, len(rates), 2):
+        if rate := rates[row]:  # A block's two branches share their rate.
+            factors[row : row + 2] = (torch.rand(2, images, device=device, dtype=torch.float32) >= rate) / (1 - rate)
+    return factors.T
 
 
 class NextNorm(NamedTuple):
@@ -269,8 +283,9 @@ class Block(nn.Module):
         """`norm2` of the stream with the attention branch added, and that stream."""
         attn, norm = self.attn, self.norm2
         plain = is_plain(attn, Attention) and _fusable(attn.proj, nn.Linear) and _idle(attn.proj_drop, self.ls1)
+        plain = plain and is_plain(attn.attn_drop, nn.Dropout)
         if not (plain and _fusable(norm, nn.LayerNorm)):
-            return add_norm(norm, self.ls1(attn(normed, sequences=sequences, first_only=first_only)), stream, scale)
+            return add_norm(norm, self.ls1(call_attention(attn, normed, sequences, first_only)), stream, scale)
         layer = attn.attend(normed, sequences, first_only), attn.proj.weight, attn.proj.bias
         return linear_add_layer_norm(*layer, stream, norm.weight, norm.bias, eps=norm.eps, scale=scale)
 
@@ -321,6 +336,9 @@ class Encoder(nn.ModuleList):
     def drop_path_rates(self) -> list[float]:
         """The rates in force, for each block's attention and MLP in turn; none where all are 0."""
         paths = [getattr(block, "drop_path", self) for block in self]
+        for path in paths:
+            if path is not self and path.training and not (hasattr(path, "drop_prob") or type(path) is nn.Identity):
+                raise InputError(f"drop_path is a {type(path).__name__}; use nn.Identity, or a module with a drop_prob")
         rates = [(getattr(path, "drop_prob", None) or 0.0) if path.training else 0.0 for path in paths]
         return [rate for rate in rates for _ in range(2)] if any(rates) else []
 
@@ -408,9 +426,8 @@ def _explaining_foreign_parts() -> Iterator[None]:
         if "unexpected keyword argument 'sequences'" not in str(error):
             raise
         raise InputError(
-            "a block or its attention was replaced by one that cannot take packed tokens. Replace its layers instead, "
-            "or run the blocks yourself: t = model.prepare_tokens(x), then t = block(t) for each. "
-            "A hook on attn.attn_drop gets the attention maps"
+            "a block was replaced by one that cannot take packed tokens. Replace its parts instead, or run the blocks "
+            "yourself: t = model.prepare_tokens(x), then t = block(t) for each"
         ) from error
 
 

@@ -31,17 +31,17 @@ def make_plan(
     keep: Tensor, ids: Tensor, source: Tensor | None, channels: int, patches: int, capacity: int, device: torch.device
 ) -> Plan:
     """Plan the planes of a `Group`, of `patches` patches each. A `capacity` above 0 pads to that many planes."""
-    if (
-        source is None
-        and current_backend() == "reference"
-        and (torch.compiler.is_exporting() or torch.jit.is_tracing())
-    ):
+    if source is None and plans_in_graph():
         return _plan_in_graph(keep.to(device), ids.to(device), patches)
     return Plan(*(_plan_op if is_traced() else _plan)(keep, ids, source, channels, patches, capacity, device))
 
 
+def plans_in_graph() -> bool:
+    return is_traced() and current_backend() == "reference"
+
+
 def _plan_in_graph(keep: Tensor, ids: Tensor, patches: int) -> Plan:
-    """The layout in standard operators, for export: in the images' order, and padded to all their planes."""
+    """The layout in standard operators, for export and `torch.func`: in order, and padded to all planes."""
     (images, planes), device = keep.shape, keep.device
     image, plane = torch.arange(images, device=device), torch.arange(planes, device=device)
     so_far, counts = keep.long().cumsum(1), keep.long().sum(1, keepdim=True)

@@ -21,7 +21,7 @@ _cache: dict[tuple[int, int, float, torch.device], Tensor] = {}
 
 def resample(table: Tensor, rows: int, cols: int, native: bool = True, extra: float = 0.1) -> Tensor:
     """[g * g, D] -> [rows * cols, D], with scale factors (rows + extra) / g and (cols + extra) / g."""
-    side = math.isqrt(int(table.shape[0]))
+    side = math.isqrt(table.shape[0])
     same_size = rows == side and cols == side
     if same_size and not native:
         return table
@@ -32,7 +32,7 @@ def resample(table: Tensor, rows: int, cols: int, native: bool = True, extra: fl
 
 
 def _taps(*key: Any) -> Tensor:
-    if is_traced() or torch.jit.is_tracing():
+    if is_traced():
         return _bicubic(*key)
     if key in _cache:
         return _cache[key]

@@ -84,7 +84,7 @@ class MultiCrop:
     def drop_path(self, model: TrainedModel, seeds: np.ndarray) -> Tensor | None:
         """[V * B, R], view after view."""
         view_seeds = uniform(seeds, _SEED_STREAM, GLOBAL_CROPS + self.local_crops).T.ravel() * 2.0**53
-        return drop_path_factors(model.backbone.drop_path_rates(), view_seeds.astype(np.uint64), model.backbone.device)
+        return drop_path_factors(model.backbone, view_seeds.astype(np.uint64))
 
     def _taps(self, seeds: np.ndarray, number: int) -> np.ndarray:
         chance, width = uniform(seeds, _BLUR_STREAM + number, 2).T

@@ -45,7 +45,7 @@ class _Supervised(Objective):
             planes,
             augment.draw(batch.seeds, batch.keep.shape[1], batch.device, moves=moves),
             model.lay_out(batch.keep, ranks(batch.keep), model.framing.img_size, len(planes.pixels)),
-            drop_path_factors(model.backbone.drop_path_rates(), batch.seeds, batch.device),
+            drop_path_factors(model.backbone, batch.seeds),
             batch.targets,
         )
 
