@@ -12,6 +12,7 @@ import re
 import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -114,7 +115,8 @@ def _compile(launch, arch, args):
 @functools.cache
 def _worker():
     # Line tables change no instruction, and take time.
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="0", CHVIT_DEBUG="0", TRITON_DISABLE_LINE_INFO="1"):
+    settings = {"TRITON_INTERPRET": "0", "CHVIT_DEBUG": "0", "TRITON_DISABLE_LINE_INFO": "1", "PYTHONFAULTHANDLER": "1"}
+    with mock.patch.dict(os.environ, settings):
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         pool.submit(os.getpid).result()  # The process starts now, with this environment.
     return pool
@@ -122,6 +124,10 @@ def _worker():
 
 def compiled(launch, arch, *args):
     """The kernels that `launch(*args)` launches, in order, compiled for `arch`."""
-    kernels = _worker().submit(_compile, launch, arch, args).result()
+    try:
+        kernels = _worker().submit(_compile, launch, arch, args).result()
+    except BrokenProcessPool:
+        _worker.cache_clear()  # A crash of the compiler fails this test, and not all that follow.
+        raise
     assert kernels, "nothing was launched"
     return kernels
