@@ -8,6 +8,7 @@ import inspect
 import json
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from chvit.files import atomic_write
 from chvit.models.baselines.multivit import MultiViT
 from chvit.models.baselines.vit import VisionTransformer
 from chvit.models.channelvit import ChannelVisionTransformer
+from chvit.training.step import Part, Step
 
 NAME = "paper_comparison"
 ALL, HALF = str(scene.CHANNELS), str(scene.CHANNELS // 2)
@@ -94,6 +96,18 @@ class Subject(nn.Module):
         return self.model(x, mask=~x[:, :, 0, 0].isnan() if self.mixed and mask is None else mask)
 
 
+class PlainStep(Step):
+    """The trainer's step for any model, which draws its own channels as it runs, and so is not compiled."""
+
+    def __init__(self, model: nn.Module, loss: Callable[..., Tensor], optimizer: Any, **settings: Any) -> None:
+        objective = nn.ModuleList([model])
+        objective.forward = lambda batch: {"loss": loss(model(batch[0]), batch[1])}  # type: ignore[method-assign]
+        super().__init__(objective, optimizer, compile=False, cuda_graph=False, **settings)
+
+    def __call__(self, *batch: Tensor) -> None:
+        self.run([Part(1.0, [tensor.to(self._device) for tensor in batch])])
+
+
 def run(variant: Variant, seed: int, steps: int, train: scene.Crops, test: scene.Crops) -> Scores:
     """Train one model. Its accuracy on random subsets of each size, and on the channels that all mixed crops have."""
     torch.manual_seed(seed)
@@ -102,7 +116,7 @@ def run(variant: Variant, seed: int, steps: int, train: scene.Crops, test: scene
         train = train._replace(images=train.images.clone())
         lacking = torch.randperm(len(train.labels), generator=torch.Generator().manual_seed(seed))[::2]
         train.images[lacking, SHARED:] = torch.nan
-    experiment.train(model, train, steps, seed)
+    experiment.train(model, train, steps, seed, kind=PlainStep)
     scores = experiment.accuracy_by_channels(model, test)
     with torch.no_grad():
         mask = (torch.arange(scene.CHANNELS) < SHARED).expand(len(test.labels), -1)

@@ -18,7 +18,7 @@ _MOVED = {
     "models.ablations": "models.channelvit.model",
     "models.dense": "models.layers.intake",
     "models.factories": "models.catalog",
-    "models.encoder": "models.layers.encoder",
+    "models.encoder": "models.layers.encoder models.layers.block models.layers.attention",
     "models.fan": "models.baselines.fan",
     "models.hierarchical_backbone": "models.hierarchical.stages",
     "models.hierarchical_baselines": "models.hierarchical.baselines",

@@ -59,7 +59,7 @@ def explain(
         arrays["embedding_correlation"] = channels.embedding_correlation(trained).numpy()
     with runner.running():
         arrays |= _maps(runner, drawn, config) | _summaries(runner, sample, config)
-    for file in _old_files(out, overwrite):  # only now, so that a failure leaves them
+    for file in reversed(_old_files(out, overwrite)):  # only now, so that a failure leaves them
         file.unlink()
     _write(out, arrays, patch)
     return arrays
@@ -69,8 +69,9 @@ def _old_files(out: Path, overwrite: bool) -> list[Path]:
     if out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is a file; name a folder")
     found = sorted(file for file in out.iterdir() if _OWN_FILES.fullmatch(file.name)) if out.exists() else []
-    if found and not (out / "arrays.npz").exists():  # An explanation writes that one first.
-        raise InputError(f"{out} has a file {found[0].name} that chvit did not write; name another --out")
+    # An explanation writes arrays.npz first and removes it last. Without it, a file with a common name is the user's.
+    if not (out / "arrays.npz").exists() and (common := [file for file in found if not file.name.startswith("row_")]):
+        raise InputError(f"{out} has a file {common[0].name} that chvit did not write; name another --out")
     if found and not overwrite:
         raise InputError(f"{out} already holds {found[0].name}; pass --overwrite to replace it, or name another --out")
     return found

@@ -58,7 +58,7 @@ def drop_path_factors(backbone: Backbone, seeds: np.ndarray) -> Tensor | None:
     factors = []
     for branch, own in enumerate(np.split(rates, backbone.in_chans if backbone.reads == "branches" else 1)):
         draws = np.ones((len(seeds), len(own)))
-        draws[:, own > 0] = uniform(seeds + np.uint64(branch), _DROP_PATH_STREAM, np.count_nonzero(own))
+        draws[:, own > 0] = uniform(seeds + np.uint64(branch), _DROP_PATH_STREAM, int((own > 0).sum()))
         factors.append((draws >= own) / (1 - own))
     return floats(np.concatenate(factors, 1), backbone.weight_device)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from chvit.errors import InputError
 from chvit.models.channelvit.model import ChannelVisionTransformer
-from chvit.models.layers.encoder import draw_drop_path
+from chvit.models.layers.block import draw_drop_path
 from chvit.training.step import Outputs, Part, Step
 
 

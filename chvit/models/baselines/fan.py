@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from chvit.errors import InputError
 from chvit.models.baselines.vit import PatchEmbed
+from chvit.models.layers.block import Block, NormLayer
 from chvit.models.layers.calls import ExtraTokens, Group, Images
-from chvit.models.layers.encoder import Block, NormLayer, init_linear
+from chvit.models.layers.encoder import init_linear
 from chvit.models.layers.sequences import Packed
 from chvit.models.transformer import Transformer
 

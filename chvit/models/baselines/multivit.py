@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from chvit.errors import InputError
 from chvit.models.baselines.vit import VisionTransformer
+from chvit.models.layers.block import NormLayer
 from chvit.models.layers.calls import Call, ExtraTokens, Images
-from chvit.models.layers.encoder import NormLayer
 from chvit.models.layers.intake import Placement
 from chvit.models.transformer import Transformer
 from chvit_kernels.runtime import to_device

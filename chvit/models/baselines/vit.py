@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from chvit.models.layers import positions
+from chvit.models.layers.block import NormLayer
 from chvit.models.layers.calls import ExtraTokens, Images
-from chvit.models.layers.encoder import NormLayer
 from chvit.models.layers.intake import Sampler, rescale
 from chvit.models.layers.sequences import Tokens
 from chvit.models.transformer import ClsTransformer

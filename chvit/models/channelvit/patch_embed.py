@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from chvit.errors import InputError
 from chvit.models.layers.calls import ExtraTokens, Group, Parser
-from chvit.models.layers.encoder import is_plain
+from chvit.models.layers.fusing import is_plain
 from chvit.models.layers.intake import Normaliser, Sampler
 from chvit.models.layers.plan import make_plan
 from chvit.sampling import sample_channels

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from chvit.errors import InputError
-from chvit.models.layers.encoder import Attention, Encoder, call_attention
+from chvit.models.layers.attention import Attention, call_attention
+from chvit.models.layers.encoder import Encoder
 from chvit.models.layers.sequences import Packed, Sequences
 
 

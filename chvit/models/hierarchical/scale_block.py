@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chvit.errors import InputError
-from chvit.models.layers.encoder import Block, init_linear
+from chvit.models.layers.block import Block
+from chvit.models.layers.encoder import init_linear
 from chvit_kernels.scale_attention import first_token_attention, scale_attention
 
 

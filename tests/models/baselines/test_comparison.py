@@ -31,7 +31,7 @@ def test_half_of_the_mixed_crops_lack_the_later_channels(monkeypatch):
     crops = scene.Crops(torch.randn(10, scene.CHANNELS, scene.CROP, scene.CROP), torch.zeros(10).long(), None)
     masks = []
 
-    def train(subject, crops, steps, seed):
+    def train(subject, crops, steps, seed, kind):
         subject.model.register_forward_pre_hook(lambda _, x, given: masks.append(given["mask"]), with_kwargs=True)
         assert subject(crops.images).isfinite().all()
 

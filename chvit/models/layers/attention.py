@@ -1,0 +1,73 @@
+"""Multi-head attention, on packed rows and in the official way."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from chvit.errors import InputError
+from chvit.models.layers.fusing import call_linear, fusable, is_plain
+from chvit.models.layers.sequences import Sequences
+from chvit_kernels.linear import linear
+
+
+class Attention(nn.Module):
+    def __init__(
+        self, dim: int, num_heads: int, qkv_bias: bool, qk_scale: float | None, attn_drop: float, proj_drop: float
+    ) -> None:
+        super().__init__()
+        if num_heads < 1 or dim % num_heads:
+            raise InputError(f"embed_dim is {dim} and num_heads {num_heads}; num_heads needs to divide embed_dim")
+        self.num_heads, self.head_dim = num_heads, dim // num_heads
+        self.scale = qk_scale or self.head_dim**-0.5
+        self.qkv = nn.Linear(dim, 3 * dim, bias=qkv_bias)
+        self.attn_drop = nn.Dropout(attn_drop)
+        self.proj = nn.Linear(dim, dim)
+        self.proj_drop = nn.Dropout(proj_drop)
+
+    def forward(self, x: Tensor, sequences: Sequences | None = None, first_only: bool = False) -> Any:
+        """`packed`, as the model calls it; or the official call, [B, L, D] -> its output and its attention maps."""
+        if sequences is not None:
+            return self.packed(x, sequences, first_only)
+        out, maps = self._with_maps(self.qkv(x))
+        return self.proj_drop(self.proj(out)), maps
+
+    def packed(self, x: Tensor, sequences: Sequences, first_only: bool) -> Tensor:
+        """[T, D] -> [T, D], or [B, D] for the first row of each sequence."""
+        return self.proj_drop(call_linear(self.proj, self.attend(x, sequences, first_only)))
+
+    def attend(self, x: Tensor, sequences: Sequences, first_only: bool) -> Tensor:
+        """As `packed`, before the projection."""
+        heads, dim = (self.num_heads, x.shape[1] // self.num_heads), x.shape[1]
+        dropout = getattr(self.attn_drop, "p", 0.0) if self.attn_drop.training else 0.0
+        if first_only and dropout == 0 and fusable(self.qkv, nn.Linear, needs_bias=False):
+            q_weight, kv_weight = self.qkv.weight.split([dim, 2 * dim])
+            q_bias, kv_bias = (None, None) if self.qkv.bias is None else self.qkv.bias.split([dim, 2 * dim])
+            q = linear(sequences.first(x), q_weight, q_bias).unflatten(1, heads)
+            out = sequences.attend_first(q, linear(x, kv_weight, kv_bias).unflatten(1, (2, *heads)), self.scale)
+            return out.flatten(1)
+        out = sequences.attend(call_linear(self.qkv, x).unflatten(1, (3, *heads)), self.scale, dropout).flatten(1)
+        return sequences.first(out) if first_only else out
+
+    def _with_maps(self, qkv: Tensor) -> tuple[Tensor, Tensor]:
+        """[..., L, 3D] -> [..., L, D], and the maps [..., H, L, L]."""
+        q, k, v = qkv.unflatten(-1, (3, self.num_heads, -1)).transpose(-4, -2).unbind(-3)
+        maps = self.attn_drop((q @ k.mT * self.scale).softmax(-1))
+        return (maps @ v).transpose(-3, -2).flatten(-2), maps
+
+
+def call_attention(attn: Any, x: Tensor, sequences: Sequences, first_only: bool) -> Tensor:
+    """`attn` on packed rows [T, D]; or in the official way, on dense batches, where a user's code expects that.
+
+    That is so for a hook on it or on its `attn_drop`, for a `forward` of the user's own, and for a foreign module.
+    """
+    ours = next((part for part in attn.modules() if isinstance(part, Attention)), None)  # It may be wrapped.
+    if ours is not None and type(ours).forward is Attention.forward and not ours._forward_hooks:
+        unwatched = is_plain(ours.attn_drop, nn.Dropout) or is_plain(ours.attn_drop, nn.Identity)
+        if unwatched and "forward" not in ours.__dict__:
+            return attn(x, sequences=sequences, first_only=first_only)
+    outputs = [attn(batch) for batch in sequences.batches(x)]
+    rows = torch.cat([(out if isinstance(out, Tensor) else out[0]).flatten(0, 1) for out in outputs])
+    rows = F.pad(rows, (0, 0, 0, x.shape[0] - rows.shape[0]))
+    return sequences.first(rows) if first_only else rows
