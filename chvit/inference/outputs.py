@@ -24,6 +24,7 @@ from chvit_kernels import onednn
 log = logging.getLogger("chvit")
 
 _MASKS_MARKER = ".chvit-masks"
+_OWN_COLUMNS = {"embed": rb"Embedding_\d{4}", "predict": rb"Metadata_Predict(ion|edMask)"}
 _NAMES_BYTES = 1 << 22
 
 
@@ -32,7 +33,7 @@ def embed(model: ModelLike, manifest: str | Path, out: str | Path, **options: An
 
     `model` is a run folder, anything that `chvit.load` takes, or a module. `options` are the flags of `chvit embed`.
     """
-    config, out = EmbedConfig.build(options), _checked(out, manifest)
+    config, out = EmbedConfig.build(options), _checked(out, manifest, "embed")
     runner = Runner(model, manifest, config, config.compile)
     runner.model.check_embeds()
     total = sum(1 for _ in runner.manifest)  # finds a missing file before any work is spent
@@ -52,7 +53,7 @@ def predict(model: ModelLike, manifest: str | Path, out: str | Path, **options: 
     A segmentation model writes a mask per row into the folder `<out's stem>_masks`, and each class's share of the
     area. `options` are the flags of `chvit predict`.
     """
-    config, out = PredictConfig.build(options), _checked(out, manifest)
+    config, out = PredictConfig.build(options), _checked(out, manifest, "predict")
     runner = Runner(model, manifest, config, config.compile)
     runner.need_classes("predict")
     warn_unused(config, not runner.model.segments, "this model gives no masks", "overlap")
@@ -70,7 +71,7 @@ def predict(model: ModelLike, manifest: str | Path, out: str | Path, **options: 
 
 
 def _predict_masks(runner: Runner, config: PredictConfig, out: Path, total: int) -> None:
-    """The masks are gathered in a hidden folder, which takes its name only when all of them are there."""
+    """The masks are gathered in a hidden folder, and replace the old ones only when all of them are there."""
     tifffile, classes = require("tifffile", "data"), runner.model.class_names
     folder = out.with_name(f"{out.stem}_masks")
     if folder.exists() and not (folder / _MASKS_MARKER).exists():
@@ -79,12 +80,10 @@ def _predict_masks(runner: Runner, config: PredictConfig, out: Path, total: int)
     no_class = next(value for value in (255, 65535, 2**32 - 1) if value > values.max())
     names = [f"{config.prefix}AreaFraction_{name}" for name in classes]
     with (
-        drafting(folder) as scratch,
+        drafting(folder) as draft,
         _writer(out, runner.manifest, ["PredictedMask"], names) as write,
     ):
-        draft = scratch / "new"
-        draft.mkdir(parents=True)
-        (draft / _MASKS_MARKER).touch()
+        draft.mkdir()
         for row, window, info in runner.reader.items(
             runner.track(runner.manifest, "Segmenting", total), runner.framing
         ):
@@ -102,9 +101,13 @@ def _predict_masks(runner: Runner, config: PredictConfig, out: Path, total: int)
                 tifffile.imwrite(draft / name, mask, compression="zlib", extratags=tags)
             shares = np.bincount(ids[has_data], minlength=len(classes)) / max(1, has_data.sum())
             write([[*row.cells, f"{folder.name}/{name}"]], shares[None].astype(np.float32))
-        if folder.exists():
-            folder.rename(scratch / "old")
-        draft.rename(folder)
+        folder.mkdir(exist_ok=True)
+        (folder / _MASKS_MARKER).touch()
+        for old in folder.glob("*.tif"):  # The user's own files stay.
+            if re.match(r"\d{6,}_", old.name):
+                old.unlink()
+        for mask_file in draft.iterdir():
+            mask_file.rename(folder / mask_file.name)
 
 
 def _has_data(window: Window, shape: tuple[int, ...]) -> np.ndarray:
@@ -118,23 +121,21 @@ def _has_data(window: Window, shape: tuple[int, ...]) -> np.ndarray:
     return found
 
 
-def _checked(out: str | Path, manifest: str | Path) -> Path:
+def _checked(out: str | Path, manifest: str | Path, command: str) -> Path:
     check_table_path(out := Path(out))
     if out.exists() and Path(manifest).exists() and out.samefile(manifest):
         raise InputError(f"--out {out} is the manifest itself; name another file")
-    if out.is_file() and out.stat().st_size and not _is_result(out):
-        raise InputError(
-            f"--out {out} exists, and is no table of `embed` or `predict`; name another file, or remove it"
-        )
+    if out.is_file() and out.stat().st_size and not _is_result(out, command):
+        raise InputError(f"--out {out} exists, and is no table of `{command}`; name another file, or remove it")
     return out
 
 
-def _is_result(path: Path) -> bool:
+def _is_result(path: Path, command: str) -> bool:
     """By the names of its columns, which stand at the start of a text table and at the end of a Parquet one."""
     with path.open("rb") as file:
         if path.suffix.lower() == ".parquet":
             file.seek(max(0, path.stat().st_size - _NAMES_BYTES))
-        return bool(re.search(rb"Embedding_\d{4}|Metadata_Predict(ion|edMask)", file.read(_NAMES_BYTES)))
+        return bool(re.search(_OWN_COLUMNS[command], file.read(_NAMES_BYTES)))
 
 
 def metadata_names(columns: Sequence[str], added: Sequence[str]) -> list[str]:

@@ -188,7 +188,7 @@ def test_each_file_of_a_set_gives_its_own_planes(tmp_path, axis):
     write_set(tmp_path, axis, planes := TZCYX[0, :, 0])
     for frame in None, 0, 1:
         equal(read(tmp_path / "1.ome.tif", one_plane=True, frame=frame)[1], planes[1:2])
-    equal(read(tmp_path / "1.ome.tif", stack="max")[1], planes if axis == "C" else planes[1:2])
+    equal(read(tmp_path / "1.ome.tif", stack="max")[1], {"C": planes, "T": planes[1:2], "Z": planes.max(0)[None]}[axis])
 
 
 def test_a_change_to_any_file_that_a_read_touched_is_noticed(tmp_path):
@@ -251,3 +251,37 @@ def test_stains_are_divided_by_their_flat_fields(tmp_path):
     np.save(tmp_path / "flat.npy", flat[:4])
     with pytest.raises(InputError, match=r"its flat field .*flat\.npy is 8 x 4"):
         image_set(manifest)
+
+
+def test_no_data_in_its_rarer_forms(tmp_path):
+    lowest = np.float32([[[np.finfo("f4").min, 1]]])
+    tifffile.imwrite(tmp_path / "rounded.tif", lowest[0], extratags=[(42113, "s", 0, "-3.40282e+38")])
+    equal(floats(tmp_path / "rounded.tif"), [[[np.nan, 1]]])
+    pixels = np.uint8([[[1, 2]], [[1, 2]]])
+    bands = "".join(f'<PAMRasterBand band="{i}"><NoDataValue>{i}</NoDataValue></PAMRasterBand>' for i in (1, 2))
+    write_raster(tmp_path / "bands.tif", pixels)
+    (tmp_path / "bands.tif.aux.xml").write_text(f"<PAMDataset>{bands}</PAMDataset>")
+    equal(floats(tmp_path / "bands.tif"), [[[np.nan, 2]], [[1, np.nan]]])
+    equal(floats(tmp_path / "bands.tif", legacy=True), pixels)
+    tifffile.imwrite(tmp_path / "pages.tif", pixels, imagej=True, extratags=[(42113, "s", 0, "2")])
+    Image.fromarray(pixels[0]).save(tmp_path / "a.png", transparency=2)
+    assert [read(tmp_path / name)[0].nodata for name in ("pages.tif", "a.png")] == [2, 2]
+
+
+def test_alpha_beside_named_bands(tmp_path):
+    path = write_raster(tmp_path / "a.tif", np.uint8([[[5, 6]]] * 3 + [[[0, 255]]]), photometric="rgb", alpha="yes")
+    with rasterio.open(path, "r+") as file:
+        file.descriptions = "R", "G", "B", "A"
+    equal(floats(path), [[[np.nan, 6]]] * 3)
+    assert [read(path, legacy=old)[0].names for old in (False, True)] == [tuple("RGB"), tuple("RGBA")]
+
+
+def test_stack_never_overrides_a_frame(tmp_path):
+    for axis in "TZ":
+        tifffile.imwrite(tmp_path / f"{axis}.tif", TZCYX[0], imagej=True, metadata={"axes": f"{axis}CYX"})
+    images = image_set(
+        write_table(tmp_path / "m.csv", [{"path": "T.tif", "frame": "2.0"}]), options=ReadOptions(stack="max")
+    )
+    equal(raw(images, [0], Framing(8))[0], TZCYX[0, 2])
+    with pytest.raises(InputError, match="use one of the two"):
+        read(tmp_path / "Z.tif", stack="max", frame=1)

@@ -77,6 +77,21 @@ def test_eval_keeps_a_user_s_scores(plate):
         evaluate(train(plate, "run", **TINY), plate, ".")
 
 
+def test_a_config_or_a_table_is_not_lost_to_another_command(plate):
+    train(plate, "run", **TINY)
+    embed("run", plate, "e.csv")
+    with pytest.raises(InputError, match="no table of `predict`"):
+        predict("run", plate, "e.csv")
+    Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace("seed: 0", "seed: 1"))
+    with pytest.raises(InputError, match="edited or is damaged: its `seed` is 1"):
+        train(plate, "run", resume=True)
+    with pytest.raises(InputError, match="would replace --config"):
+        train(plate, ".", config=shutil.copy("run/config.yaml", "."), resume=True)
+    Path("run/eval.json").write_text('{"mine": 1}')
+    train(plate, "run", overwrite=True, **TINY)
+    assert Path("run/eval.json").exists()
+
+
 def test_a_run_that_finished_while_this_one_read_its_images_is_not_restarted(plate, monkeypatch):
     digest = Manifest.digest
 
@@ -209,7 +224,7 @@ def test_img_size_and_max_subsets_take_effect(plate):
     model, sides = train(plate, "run", **TINY), []
     model.backbone.register_forward_pre_hook(lambda _, x: sides.append(x[0].shape[-1]))
     for command in embed, predict:
-        command(model, plate, "out.csv", img_size=24)
+        command(model, plate, f"{command.__name__}.csv", img_size=24)
     evaluate(model, plate, img_size=24)
     assert set(sides) == {24}
     assert [len(choose_subsets(range(40), limit)) for limit in (1, 8, 100)] == [1, 8, 100]
@@ -232,6 +247,9 @@ def test_no_data_gets_no_class_and_a_mask_keeps_its_georeference(plate):
         train(manifest, "run", **options)
     assert train(manifest, "run", ignore_value=-1, **options).class_names == ["0", "1"]
     predict("run", manifest, "p.csv")
+    Path("p_masks/notes.txt").touch()
+    predict("run", manifest, "p.csv")
+    assert Path("p_masks/notes.txt").exists()
     with rasterio.open(next(Path("p_masks").glob("*.tif"))) as file:
         mask = file.read(1, masked=True)
         assert (file.crs, file.transform) == (PLACE["crs"], PLACE["transform"])

@@ -51,7 +51,7 @@ def open_zarr(path: str, index: int | None) -> Iterator[OpenImage]:
     scales = attributes["multiscales"][0]
     array = group[level := scales["datasets"][0]["path"]]  # the full resolution
     axes = "".join(_letter(axis) for axis in scales["axes"])
-    names = tuple(channel.get("label", "") for channel in attributes.get("omero", {}).get("channels", ()))
+    names = tuple(channel.get("label") or "" for channel in attributes.get("omero", {}).get("channels", ()))
     touched = tuple(os.path.join(path, folder, name) for folder in ("", level) for name in _METADATA)
     yield OpenImage(array.shape, axes, array.__getitem__, names, touched=touched, lazy_type=array.dtype)
 
@@ -64,4 +64,5 @@ def _letter(axis: Any) -> str:
 def chunk_checksum(path: str) -> int:
     """Of the names and sizes of an image's files. It stands for that of the pixels, which are never all read."""
     files = sorted(file for file in Path(path).rglob("*") if file.is_file())
+    files = [file for file in files if not file.name.startswith(".") or file.name in _METADATA]
     return zlib.crc32(repr([(file.relative_to(path).as_posix(), file.stat().st_size) for file in files]).encode())
