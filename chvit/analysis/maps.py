@@ -5,7 +5,8 @@ Relevance is the gradient-weighted rollout of Chefer et al. (2021). With A a blo
     R = (I + M_last) ... (I + M_first),    M = the mean over the heads of max(0, A * ds/dA).
 
 Only CLS's row of R is wanted, so that row is carried from the last block to the first. ds/dA is (ds/dO) V^T for the
-attention's output O, so M is rebuilt from tensors [L, D], a few of its rows at a time, and never held whole.
+attention's output O, so M is rebuilt from tensors [L, D], a few of its rows at a time, and never held whole. A gated
+pool counts as one more block, whose only query is CLS's.
 
 The logit does not change when the input of the last LayerNorm is scaled. So where a model is sure, the plain gradient
 is near 0 along the very direction that made it sure. By default that norm's spread is taken as a constant.
@@ -21,6 +22,7 @@ from torch import Tensor, nn
 
 from chvit.errors import InputError
 from chvit.models.layers import calls
+from chvit.models.layers.readout import GatedPool
 from chvit.models.transformer import ClsTransformer
 from chvit.runs.trained import TrainedModel
 
@@ -42,7 +44,8 @@ def cls_attention(model: nn.Module, x: Tensor, mask: Tensor | None = None, *, ch
     """What CLS attends to in the last block, for each head: [B, heads, m, H // P, W // P].
 
     `x` [B, m, H, W], `mask` and `channels` are as the model takes them. A plane outside `mask` gets 0. A ViT has one
-    map for all channels, so m is 1. A head's values add up to 1, less what CLS gives itself.
+    map for all channels, so m is 1. A head's values add up to 1, less what CLS gives itself and any memory
+    tokens.
     """
     backbone = backbone_of(model)
     block = backbone.blocks[-1]
@@ -83,15 +86,20 @@ def relevance(
             torch.enable_grad(),
             _recomputing(backbone.blocks),
             _recording(backbone.blocks) as layers,
+            _recording_pool(backbone) as pools,
             backbone.norm.register_forward_hook(_with_constant_spread) if holds_spread else nullcontext(),
         ):
             logits = model(part.clone(), mask=keep, channels=channels)
             logits = logits if isinstance(model, TrainedModel) else backbone.head(logits)
             chosen = logits.argmax(1) if targets is None else targets[images].to(logits.device)
-            grads = torch.autograd.grad(logits.gather(1, chosen[:, None]).sum(), [one.attended for one in layers])
+            score = logits.gather(1, chosen[:, None]).sum()
+            grads = list(torch.autograd.grad(score, [one.attended for one in layers + pools]))
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             row = _wide(grads[0].new_zeros(len(part), len(layers[0].qkv) // len(part)))
             row[:, 0] = 1
+            if pools:
+                extra = backbone.num_extra_tokens
+                row[:, extra:] = _through_pool(backbone.pool, pools[0].qkv, grads.pop(), extra)
             for block, layer, grad in reversed(list(zip(backbone.blocks, layers, grads, strict=True))):
                 row = _through_block(row, layer.qkv, grad, block.attn.num_heads, block.attn.scale)
         return row[:, None]
@@ -118,6 +126,14 @@ def _through_block(row: Tensor, qkv: Tensor, grad: Tensor, heads: int, scale: fl
         weighted = (scale * q[:, :, part] @ k.mT).softmax(-1).mul_(grad[:, :, part] @ v.mT).clamp_(min=0)
         result += (row[:, None, None, part] @ weighted).mean((1, 2))
     return result
+
+
+def _through_pool(pool: GatedPool, kv: Tensor, grad: Tensor, extra: int) -> Tensor:
+    """M of the pool's query, on the patch tokens: [B, L - extra]. `grad` [B, D] is ds/dO."""
+    images, heads = len(grad), pool.num_heads
+    k, v = (part[:, :, extra:] for part in _by_head(kv, images, 2, heads))
+    (q,), (grad,) = _by_head(pool.query, 1, 1, heads), _by_head(grad, images, 1, heads)
+    return ((pool.scale * q @ k.mT).softmax(-1) * (grad @ v.mT)).clamp(min=0).mean((1, 2))
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -171,7 +187,8 @@ def _as_maps(
         for count in counts.unique().tolist():
             at_once = max(1, _TOKENS_PER_PASS // (1 + count * grid[0] * grid[1]))
             for images in (counts == count).nonzero()[:, 0].split(at_once):
-                found = rows(x.detach()[images], keep[images], images)[:, :, 1:].unflatten(2, (count, *grid))
+                found = rows(x.detach()[images], keep[images], images)[:, :, backbone.num_extra_tokens :]
+                found = found.unflatten(2, (count, *grid))
                 image, plane = planes[images].nonzero().T
                 result[images[image], plane] = found.transpose(1, 2).flatten(0, 1)
     return result.transpose(1, 2).contiguous()
@@ -203,6 +220,18 @@ def _recording(blocks: Sequence[Any]) -> Iterator[list[_Record]]:
         for block in blocks:
             hooks.enter_context(block.attn.qkv.register_forward_hook(after_qkv))
             hooks.enter_context(block.attn.proj.register_forward_pre_hook(before_proj))
+        yield records
+
+
+@contextmanager
+def _recording_pool(backbone: Any) -> Iterator[list[_Record]]:
+    """The keys and values of the gated pool [T, 2D] and its output [B, D], if there is one."""
+    records: list[_Record] = []
+    with ExitStack() as hooks:
+        if backbone.gated_pool:
+            pool = backbone.pool
+            hooks.enter_context(pool.kv.register_forward_hook(lambda _, __, kv: records.append(_Record(kv.detach()))))
+            hooks.enter_context(pool.proj.register_forward_pre_hook(lambda _, x: setattr(records[0], "attended", x[0])))
         yield records
 
 

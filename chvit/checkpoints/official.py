@@ -112,7 +112,9 @@ def infer_config(state: dict[str, Tensor], source: str) -> dict[str, Any]:
             )
     width, patch = state["cls_token"].shape[-1], state["patch_embed.proj.weight"].shape[-1]
     hidden = state["blocks.0.mlp.fc1.weight"].shape[0]
-    return {
+    options: dict[str, Any] = {"memory_tokens": state["memory"].shape[1]} if "memory" in state else {}
+    options |= {"gated_pool": True} if "pool.query" in state else {}
+    return options | {
         "img_size": math.isqrt(state["pos_embed"].shape[1] - 1) * patch,
         "patch_size": patch,
         "in_chans": state[table].shape[axis],

@@ -28,13 +28,13 @@ class Backbone(Sampler, Saveable):
     reads: ClassVar[Literal["tokens", "branches", "mixed"]] = "mixed"
     size_multiple: ClassVar[int] = 1  # of an image's sides
     untraceable: ClassVar[str | None] = None  # why it can be neither compiled whole nor captured
+    has_patch_tokens: ClassVar[bool] = False  # it has `forward_tokens` and `feature_map`
 
     in_chans: int
     num_features: int
     channel_names: list[str] | None = None
     patch_size: int | None = None  # None for a model that takes its patches from a CNN
     input_drop = 0.0
-    channels_are_alike = False  # any channel can stand for any other
 
     def _set_channels(
         self, in_chans: int, names: Sequence[str] | None = None, hcs: str | None = None, input_drop: float = 0.0
@@ -54,6 +54,11 @@ class Backbone(Sampler, Saveable):
         """The size of the images that it was made for."""
         return self._keywords.get("input_size") or self._keywords["img_size"]
 
+    @property
+    def channels_are_alike(self) -> bool:
+        """Whether any channel can stand for any other, so that `with_channels` fits the model to any stains."""
+        return False
+
     def forward_features(self, x: Tensor, *args: Any, **keywords: Any) -> Tensor:
         """What a classifier reads: [B, num_features]. It takes the arguments of `forward`."""
         return self(x, *args, **keywords)
@@ -62,17 +67,23 @@ class Backbone(Sampler, Saveable):
         """The rates of the R branches whose factors `forward` takes as `drop_path` [B, R]; none if it draws them."""
         return []
 
-    def lay_out(self, keep: Tensor, source: Tensor, side: int, capacity: int = 0) -> Any:
+    def lay_out(self, keep: Tensor, source: Tensor, side: int, capacity: int = 0, patches: Tensor | None = None) -> Any:
         """The host's share of a call on a stack of planes [K, side, side], as tensors. `arguments` does the rest.
 
         Channel c of image b is plane `source[b, c]`, where bool `keep[b, c]`. The tensors have the same shapes for
-        any `keep` of B images and at most `capacity` planes.
+        any `keep` of B images and at most `capacity` planes. A model that reads "tokens" also takes `patches`, int64
+        [K, V] on the host: the numbers of the patches that each plane of the stack keeps.
         """
+        self._refuse_patches(patches)
         return Placement(source, keep).to(self.weight_device)
 
     def arguments(self, planes: Tensor, layout: Any) -> tuple[Tensor, dict[str, Any]]:
         """`x` and the keywords of `forward` for normalised planes. This and that call can be compiled and captured."""
         return rescale(layout.gather(planes), layout.keep), {}
+
+    def _refuse_patches(self, patches: Tensor | None) -> None:
+        if patches is not None:
+            raise InputError(f"a {type(self).__name__} cannot leave patches out; patches needs a ChannelViT")
 
     def _parser(self, generator: torch.Generator | None = None) -> Parser:
         draw = partial(self._draw, generator=generator) if self.sampling or self._drops_channels else None

@@ -62,13 +62,16 @@ class ModelStep(Step):
         # A user's wrapper need not know the keyword `drop_path`; the model inside it then draws the factors itself.
         self._backbone, self._takes_factors = backbone, type(model).forward is ChannelVisionTransformer.forward
 
-    def __call__(self, x: Tensor, *targets: Tensor, channels: Any = None, mask: Any = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, *targets: Tensor, channels: Any = None, mask: Any = None, patches: Tensor | None = None
+    ) -> Tensor:
         if not all(isinstance(target, Tensor) for target in targets):
             raise InputError("targets need to be tensors; give channel ids as step(x, labels, channels=ids)")
         static = self._recorder is not None and self._backbone.sampling is None
-        keywords: dict[str, Any] = {"plan": self._backbone.plan(x, channels=channels, mask=mask, static=static)}
+        plan = self._backbone.plan(x, channels=channels, mask=mask, static=static, patches=patches)
+        keywords: dict[str, Any] = {"plan": plan}
         if self._takes_factors and (rates := self._backbone.drop_path_rates()):
-            keywords["drop_path"] = draw_drop_path(rates, len(x), self._device)[keywords["plan"].sequence_of]
+            keywords["drop_path"] = draw_drop_path(rates, len(x), self._device)[plan.sequence_of]
         x, *moved = (tensor.to(self._device, non_blocking=True) for tensor in (x, *targets))
         return self.run([Part(1.0, (x, keywords, moved))])["loss"]
 
@@ -77,8 +80,8 @@ class GraphedStep(ModelStep):
     """Forward, loss, backward and AdamW, replayed as one CUDA graph with a new channel draw each time.
 
     `model` is a ChannelViT with `hcs="balanced"` or None; `loss(features, *targets)` gives a scalar. Both are compiled,
-    by default on a GPU only. `step(x, *targets, channels=None, mask=None)` trains on one batch and returns its loss,
-    without waiting for it. `compiled` and `captured` say how the last step ran.
+    by default on a GPU only. `step(x, *targets, channels=None, mask=None, patches=None)` trains on one batch and
+    returns its loss, without waiting for it. `compiled` and `captured` say how the last step ran.
 
     The first steps run uncaptured, to choose backends and compile. So does a batch of another shape, and every step
     on a CPU. Changes to a group's `lr` and `weight_decay` take effect at once; the optimizer's other settings, moved

@@ -3,6 +3,8 @@
 Patches are numbered across planes, so a tile of them is full even where a plane has only 16. A patch's pixels are
 numbered y * WIDE_P + x, with the patch width rounded up to a power of two, so that each row of pixels is one
 contiguous load for any patch size. A plane that points outside the inputs is never read, and gives NaN tokens.
+
+A plane gives V tokens. They are its N patches in order, or those that a row of `patches_ptr` [planes, V] numbers.
 """
 
 from typing import NamedTuple
@@ -17,7 +19,7 @@ _SEQUENCE, _OPENS, _ALONE = tl.constexpr(layout.SEQUENCE), tl.constexpr(layout.O
 _COLUMNS = tl.constexpr(layout.COLUMNS)
 
 # Sizes that change with the draw, the batch or the image, and must not cause a new compilation.
-_SIZES = ["planes", "sequences", "images", "depth", "channels", "N", "cols"]
+_SIZES = ["planes", "sequences", "images", "depth", "channels", "V", "N", "cols"]
 
 
 class Strides(NamedTuple):
@@ -33,7 +35,9 @@ class Sizes(NamedTuple):
     images: int
     depth: int  # Planes in an image
     channels: int
+    tokens: int  # Of a plane
     patches: int  # In a plane
+    extra: int  # Rows that open a sequence
 
 
 class Entry(NamedTuple):
@@ -43,7 +47,7 @@ class Entry(NamedTuple):
     image: tl.tensor
     plane: tl.tensor
     channel: tl.tensor
-    row_before: tl.tensor  # The token row before the plane's own, which is CLS if the plane opens a sequence.
+    first_row: tl.tensor  # Of the plane's tokens. The extra rows lie just before it, if the plane opens a sequence.
 
 
 class Pixels(NamedTuple):
@@ -63,7 +67,20 @@ def _entry(table_ptr: tl.tensor, k: tl.tensor, sizes: Sizes) -> Entry:
     sequence = tl.minimum(tl.maximum(tl.load(at + _SEQUENCE, listed, 0), 0), sizes.sequences - 1)
     valid = (image >= 0) & (image < sizes.images) & (plane >= 0) & (plane < sizes.depth)
     valid = valid & (channel >= 0) & (channel < sizes.channels)
-    return Entry(valid, image.to(tl.int64), plane.to(tl.int64), channel, (k * sizes.patches + sequence).to(tl.int64))
+    first_row = k * sizes.tokens + (sequence + 1) * sizes.extra
+    return Entry(valid, image.to(tl.int64), plane.to(tl.int64), channel, first_row.to(tl.int64))
+
+
+@triton.jit
+def _tokens(table_ptr: tl.tensor, patches_ptr: tl.tensor, m: tl.tensor, sizes: Sizes) -> tuple:
+    """For the tokens `m`, numbered across planes: the entry of each one's plane, its row, and its patch's number."""
+    entry, n = _entry(table_ptr, m // sizes.tokens, sizes), m % sizes.tokens
+    row = entry.first_row + n
+    if patches_ptr is not None:
+        n = tl.load(patches_ptr + m, entry.valid, 0)
+        valid = entry.valid & (n >= 0) & (n < sizes.patches)
+        entry = Entry(valid, entry.image, entry.plane, entry.channel, entry.first_row)
+    return entry, row, n
 
 
 @triton.jit
@@ -110,18 +127,19 @@ def _load_patches(
 def patch_forward(
     images_ptr: tl.tensor, table_ptr: tl.tensor, mean_ptr: tl.tensor, std_ptr: tl.tensor, weight_ptr: tl.tensor,
     bias_ptr: tl.tensor, channel_ptr: tl.tensor, pos_ptr: tl.tensor, cls_ptr: tl.tensor, out_ptr: tl.tensor,
-    planes: int, sequences: int, images: int, depth: int, channels: int, N: int, cols: int, strides: Strides,
+    patches_ptr: tl.tensor, planes: int, sequences: int, images: int, depth: int, channels: int, V: int, N: int,
+    cols: int, strides: Strides, EXTRA: tl.constexpr,
     D: tl.constexpr, P: tl.constexpr, WIDE_P: tl.constexpr, PER_PLANE: tl.constexpr, PRECISION: tl.constexpr,
     TWO_TABLES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program owns BLOCK_M patches by BLOCK_D features. It reads their pixels, and writes their finished tokens and
-    # the CLS row of any sequence that starts among them. Programs of the same patches adjoin, and share the cache.
+    # the extra rows of any sequence that starts among them. Programs of the same patches adjoin, and share the cache.
     across: tl.constexpr = (D + BLOCK_D - 1) // BLOCK_D
     m = tl.program_id(0) // across * BLOCK_M + tl.arange(0, BLOCK_M)
     d = tl.program_id(0) % across * BLOCK_D + tl.arange(0, BLOCK_D)
-    k, n = m // N, m % N
-    sizes = Sizes(planes, sequences, images, depth, channels, N)
-    entry = _entry(table_ptr, k, sizes)
+    k = m // V
+    sizes = Sizes(planes, sequences, images, depth, channels, V, N, EXTRA)
+    entry, row, n = _tokens(table_ptr, patches_ptr, m, sizes)
     corner_ptr = images_ptr + _corner(entry, n, cols, strides, P)
     acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     for first in range(0, P * WIDE_P, BLOCK_K):
@@ -140,18 +158,20 @@ def patch_forward(
     acc += tl.load(channel_ptr + entry.channel[:, None] * D + d[None, :], live, 0.0).to(tl.float32)
     acc += tl.load(pos_ptr + position.to(tl.int64)[:, None] * D + d[None, :], live, 0.0).to(tl.float32)
     acc = tl.where(entry.valid[:, None], acc, tl.where(entry.image < 0, 0.0, float("nan"))[:, None])
-    tokens_at = out_ptr + (entry.row_before + 1 + n)[:, None] * D + d[None, :]
+    tokens_at = out_ptr + row[:, None] * D + d[None, :]
     tl.store(tokens_at, acc, (k < planes)[:, None] & (d < D)[None, :])
-    opens = tl.load(table_ptr + k * _COLUMNS + _OPENS, (k < planes) & (n == 0), 0) != 0
-    cls = tl.broadcast_to(tl.load(cls_ptr + d, d < D, 0.0)[None, :], [BLOCK_M, BLOCK_D])
-    tl.store(out_ptr + entry.row_before[:, None] * D + d[None, :], cls, opens[:, None] & (d < D)[None, :])
+    opens = tl.load(table_ptr + k * _COLUMNS + _OPENS, (k < planes) & (m % V == 0), 0) != 0
+    for e in range(EXTRA):
+        extra = tl.broadcast_to(tl.load(cls_ptr + e * D + d, d < D, 0.0)[None, :], [BLOCK_M, BLOCK_D])
+        tl.store(tokens_at + (e - EXTRA) * D, extra, opens[:, None] & (d < D)[None, :])
 
 
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["table_ptr"])
 def patch_dweight(
     images_ptr: tl.tensor, table_ptr: tl.tensor, mean_ptr: tl.tensor, std_ptr: tl.tensor, weight_ptr: tl.tensor,
     d_tokens_ptr: tl.tensor, partial_ptr: tl.tensor,
-    planes: int, sequences: int, images: int, depth: int, channels: int, N: int, cols: int, strides: Strides,
+    patches_ptr: tl.tensor, planes: int, sequences: int, images: int, depth: int, channels: int, V: int, N: int,
+    cols: int, strides: Strides, EXTRA: tl.constexpr,
     D: tl.constexpr, P: tl.constexpr, WIDE_P: tl.constexpr, PER_PLANE: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -160,18 +180,16 @@ def patch_dweight(
     d = tl.program_id(0) * BLOCK_D + tl.arange(0, BLOCK_D)
     pixels = _pixels(tl.program_id(1) * BLOCK_K, BLOCK_K, P, WIDE_P)
     share = tl.program_id(2)
-    sizes = Sizes(planes, sequences, images, depth, channels, N)
+    sizes = Sizes(planes, sequences, images, depth, channels, V, N, EXTRA)
     dtype: tl.constexpr = weight_ptr.dtype.element_ty
     acc = tl.zeros([BLOCK_D, BLOCK_K], tl.float32)
-    for first in range(share * BLOCK_M, planes * N, tl.num_programs(2) * BLOCK_M):
-        m = first + tl.arange(0, BLOCK_M)
-        n = m % N
-        entry = _entry(table_ptr, m // N, sizes)
+    for first in range(share * BLOCK_M, planes * V, tl.num_programs(2) * BLOCK_M):
+        entry, row, n = _tokens(table_ptr, patches_ptr, first + tl.arange(0, BLOCK_M), sizes)
         corner_ptr = images_ptr + _corner(entry, n, cols, strides, P)
         at = _pixel_pointers(corner_ptr, pixels, strides)
         patches = _load_patches(at, entry, pixels, mean_ptr, std_ptr, sizes, PER_PLANE).to(dtype)
         # Read as its transpose: behind a cast and tl.trans, the pipeliner would copy it four bytes at a time.
-        d_tokens_at = d_tokens_ptr + (entry.row_before + 1 + n)[None, :] * D + d[:, None]
+        d_tokens_at = d_tokens_ptr + row[None, :] * D + d[:, None]
         d_tokens = tl.load(d_tokens_at, entry.valid[None, :] & (d < D)[:, None], 0.0)
         acc = tl.dot(d_tokens.to(dtype), patches, acc, input_precision=PRECISION)
     partial_at = partial_ptr + (share.to(tl.int64) * D + d[:, None]) * (P * P) + (pixels.y * P + pixels.x)[None, :]
@@ -181,57 +199,62 @@ def patch_dweight(
 @triton.jit(do_not_specialize=_SIZES[:-1], do_not_specialize_on_alignment=["table_ptr"])
 def patch_dembed(
     table_ptr: tl.tensor, d_tokens_ptr: tl.tensor, per_plane_ptr: tl.tensor, d_pos_ptr: tl.tensor, d_cls_ptr: tl.tensor,
-    planes: int, sequences: int, images: int, depth: int, channels: int, N: int,
-    D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    slots_ptr: tl.tensor, planes: int, sequences: int, images: int, depth: int, channels: int, V: int, N: int,
+    EXTRA: tl.constexpr, BLOCK_E: tl.constexpr, D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program owns BLOCK_N positions by BLOCK_D features, over one share of the planes. It sums the gradient over
-    # planes, for each position table and for CLS, and over its positions, for each plane.
-    sizes = Sizes(planes, sequences, images, depth, channels, N)
+    # planes, for each position table and for the extra rows, and over its positions, for each plane. Where patches are
+    # chosen, `slots_ptr` [planes, N] says which of its plane's tokens each one is, or -1.
+    sizes = Sizes(planes, sequences, images, depth, channels, V, N, EXTRA)
     strip, share = tl.program_id(0), tl.program_id(2)
     n = strip * BLOCK_N + tl.arange(0, BLOCK_N)
     d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)
     inside = (n < N)[:, None] & (d < D)[None, :]
     d_shared = tl.zeros([BLOCK_N, BLOCK_D], tl.float32)
     d_alone = tl.zeros([BLOCK_N, BLOCK_D], tl.float32)
-    d_cls = tl.zeros([BLOCK_D], tl.float32)
+    flat = tl.arange(0, BLOCK_E * BLOCK_D)  # The extra rows are too few for a tile, and lie end to end.
+    e, extra_d = flat // BLOCK_D, tl.program_id(1) * BLOCK_D + flat % BLOCK_D
+    d_cls = tl.zeros([BLOCK_E * BLOCK_D], tl.float32)
     for index in range(share, planes, tl.num_programs(2)):
         k = tl.cast(index, tl.int32)
         entry = _entry(table_ptr, k, sizes)
         # Conditions go in as bounds: Triton 3.9's interpreter cannot spread a scalar one over a mask.
-        live = inside & (n < tl.where(entry.valid, N, 0))[:, None]
-        d_tokens = tl.load(d_tokens_ptr + (entry.row_before + 1 + n)[:, None] * D + d[None, :], live, 0.0)
+        slot = n if slots_ptr is None else tl.load(slots_ptr + k.to(tl.int64) * N + n, n < N, -1)
+        live = inside & ((slot >= 0) & (slot < tl.where(entry.valid, V, 0)))[:, None]
+        d_tokens = tl.load(d_tokens_ptr + (entry.first_row + slot)[:, None] * D + d[None, :], live, 0.0)
         d_tokens = d_tokens.to(tl.float32)
         alone = tl.load(table_ptr + k * _COLUMNS + _ALONE) != 0
         d_shared += tl.where(alone, 0.0, d_tokens)
         d_alone += tl.where(alone, d_tokens, 0.0)
         tl.store(per_plane_ptr + (strip.to(tl.int64) * planes + k) * D + d, tl.sum(d_tokens, 0), d < D)
         opens = (tl.load(table_ptr + k * _COLUMNS + _OPENS) != 0) & (strip == 0)
-        d_cls += tl.load(d_tokens_ptr + entry.row_before * D + d, d < tl.where(opens, D, 0), 0.0).to(tl.float32)
+        extra_at = d_tokens_ptr + (entry.first_row - EXTRA + e) * D + extra_d
+        d_cls += tl.load(extra_at, (e < tl.where(opens, EXTRA, 0)) & (extra_d < D), 0.0).to(tl.float32)
     at = d_pos_ptr + (share.to(tl.int64) * 2 * N + n)[:, None] * D + d[None, :]
     tl.store(at, d_shared, inside)
     tl.store(at + N.to(tl.int64) * D, d_alone, inside)  # type: ignore[attr-defined]
-    tl.store(d_cls_ptr + share * D + d, d_cls, d < tl.where(strip == 0, D, 0))
+    tl.store(d_cls_ptr + (share * EXTRA + e) * D + extra_d, d_cls, (e < tl.where(strip == 0, EXTRA, 0)) & (extra_d < D))
 
 
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["table_ptr"])
 def patch_dimages(
     d_images_ptr: tl.tensor, table_ptr: tl.tensor, std_ptr: tl.tensor, weight_ptr: tl.tensor, d_tokens_ptr: tl.tensor,
-    planes: int, sequences: int, images: int, depth: int, channels: int, N: int, cols: int, strides: Strides,
+    patches_ptr: tl.tensor, planes: int, sequences: int, images: int, depth: int, channels: int, V: int, N: int,
+    cols: int, strides: Strides, EXTRA: tl.constexpr,
     D: tl.constexpr, P: tl.constexpr, WIDE_P: tl.constexpr, PER_PLANE: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program owns BLOCK_K pixels of BLOCK_M patches, and writes their gradient into an image of zeros.
     m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    sizes = Sizes(planes, sequences, images, depth, channels, N)
-    n = m % N
+    sizes = Sizes(planes, sequences, images, depth, channels, V, N, EXTRA)
     pixels = _pixels(tl.program_id(1) * BLOCK_K, BLOCK_K, P, WIDE_P)
-    entry = _entry(table_ptr, m // N, sizes)
+    entry, row, n = _tokens(table_ptr, patches_ptr, m, sizes)
     acc = tl.zeros([BLOCK_M, BLOCK_K], tl.float32)
     for first in range(0, D, BLOCK_D):
         d = first + tl.arange(0, BLOCK_D)
         weight_at = weight_ptr + d[:, None] * (P * P) + (pixels.y * P + pixels.x)[None, :]
         weight = tl.load(weight_at, (d < D)[:, None] & pixels.inside[None, :], 0.0)
-        d_tokens_at = d_tokens_ptr + (entry.row_before + 1 + n)[:, None] * D + d[None, :]
+        d_tokens_at = d_tokens_ptr + row[:, None] * D + d[None, :]
         d_tokens = tl.load(d_tokens_at, entry.valid[:, None] & (d < D)[None, :], 0.0)
         acc = tl.dot(d_tokens.to(weight.dtype), weight, acc, input_precision=PRECISION)
     if std_ptr is not None:

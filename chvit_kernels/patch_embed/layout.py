@@ -1,7 +1,8 @@
 """The table of kept planes, from which the patch embedding reads and by which it packs its tokens.
 
-It has a row per plane, in packed order. Plane k of sequence s fills the N token rows from k * N + s + 1, and a
-sequence's first plane also writes its CLS row, just before its own. The table is built on the host with NumPy, whose
+It has a row per plane, in packed order. A plane gives V tokens: its N patches, or the chosen ones. A sequence opens
+with E extra rows, of which CLS is the first. So plane k of sequence s fills the V rows from k * V + (s + 1) * E, and a
+sequence's first plane also writes the extra rows, just before its own. The table is built on the host with NumPy, whose
 calls on small arrays cost a fraction of PyTorch's.
 """
 
@@ -26,15 +27,16 @@ class Planes(NamedTuple):
     table: Tensor
     starts: Tensor
 
-    def cu_seqlens(self, patches: int) -> Tensor:
-        """The edges of the packed sequences, for planes of `patches` patches."""
-        return self.starts * patches + torch.arange(len(self.starts), dtype=torch.int32, device=self.starts.device)
+    def cu_seqlens(self, patches: int, extra: int = 1) -> Tensor:
+        """The edges of the packed sequences, for planes of `patches` tokens after `extra` rows such as CLS."""
+        sequence = torch.arange(len(self.starts), dtype=torch.int32, device=self.starts.device)
+        return self.starts * patches + sequence * extra
 
 
 class Inputs(NamedTuple):
     """images [B, C, H, W], weight [D, P, P], bias [D], channel_embed [channels, D], pos_embed [1 or 2, N, D],
-    cls_token [D], the table of `Planes`, mean and std [channels] or [B, C], and the number of
-    sequences."""
+    cls_token [D] or [E, D], the table of `Planes`, mean and std [channels] or [B, C], the number of sequences, and
+    the chosen patches, int32 [K, V]."""
 
     images: Tensor
     weight: Tensor
@@ -46,10 +48,23 @@ class Inputs(NamedTuple):
     mean: Tensor | None
     std: Tensor | None
     sequences: int  # type: ignore[assignment]
+    patches: Tensor | None = None
+
+    @property
+    def per_plane(self) -> int:
+        return (self.pos_embed if self.patches is None else self.patches).shape[1]
+
+    @property
+    def extra(self) -> int:
+        return 1 if self.cls_token.dim() == 1 else self.cls_token.shape[0]
+
+    @property
+    def patch_rows(self) -> int:
+        return self.table.shape[0] * self.per_plane
 
     @property
     def rows(self) -> int:
-        return self.table.shape[0] * self.pos_embed.shape[1] + self.sequences
+        return self.patch_rows + self.sequences * self.extra
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -92,6 +107,16 @@ def selection_fault(keep: np.ndarray, ids: np.ndarray, channels: int | None) -> 
     return None
 
 
+def patches_fault(chosen: np.ndarray, patches: int) -> str | None:
+    """What is wrong with the patch numbers [K, V] of kept planes that have `patches` patches each, or None."""
+    if len(outside := chosen[(chosen < 0) | (chosen >= patches)]):
+        return f"patches has the number {outside[0]}; a plane has the patches 0 to {patches - 1}"
+    ranked = np.sort(chosen, 1)
+    if len(twice := ranked[:, 1:][ranked[:, 1:] == ranked[:, :-1]]):
+        return f"patches has the number {twice[0]} twice for one plane; it needs each patch at most once"
+    return None
+
+
 def plan_planes(keep: Tensor, channels: Tensor | None = None, *, device: torch.device | str = "cpu") -> Planes:
     """Plan `patch_embed` for images [B, C, H, W], of which `keep` (bool [B, C]) marks the planes to embed.
 
@@ -116,12 +141,18 @@ def plan_planes(keep: Tensor, channels: Tensor | None = None, *, device: torch.d
     return Planes(*(to_device(torch.from_numpy(array), torch.device(device)) for array in arrays))
 
 
-def check_table(table: Tensor, images: Tensor, channels: int) -> None:
-    """Check the table where that needs no wait for the device; under the debug switch, wait."""
+def check_table(given: Inputs) -> None:
+    """Check the table and the patches where that needs no wait for the device; under the debug switch, wait."""
+    table, images, channels = given.table, given.images, given.channel_embed.shape[0]
     if not readable(table) or torch._C._are_functorch_transforms_active():  # Under vmap it has no values to read.
         return
     rows = table.cpu().numpy()
-    rows = rows[rows[:, IMAGE] >= 0]
+    real = rows[:, IMAGE] >= 0
+    rows = rows[real]
+    if given.patches is not None and (
+        fault := patches_fault(given.patches.cpu().numpy()[real], given.pos_embed.shape[1])
+    ):
+        raise ValueError(f"patch_embed: {fault}")
     for column, size, what, whose in (
         (IMAGE, images.shape[0], "image", "images"),
         (PLANE, images.shape[1], "plane", "each image"),

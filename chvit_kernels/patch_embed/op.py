@@ -27,17 +27,23 @@ def patch_embed(
     *,
     mean: Tensor | None = None,
     std: Tensor | None = None,
+    patches: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """Embed the kept planes of images [B, C, H, W] as packed tokens [T, D], in the dtype of `pos_embed`.
 
-    `planes` comes from `plan_planes`. Each image gives `cls_token` [D], then for each kept plane and each of its N
-    patches `weight . patch + bias + channel_embed[id] + pos_embed[n]`. `weight` is [D, P, P], and sets the precision
-    of the product unless autocast does. `pos_embed` is [N, D], or [2, N, D] where the second table serves images that
-    keep one plane. `mean` and `std` are constants, one per channel id, or [B, C] for one per plane of `images`;
-    uint8 and uint16 pixels need them.
+    `planes` comes from `plan_planes`. Each image gives `cls_token`, one row [D] or several [E, D], then for each kept
+    plane and each of its N patches `weight . patch + bias + channel_embed[id] + pos_embed[n]`. `weight` is [D, P, P],
+    and sets the precision of the product unless autocast does. `pos_embed` is [N, D], or [2, N, D] where the second
+    table serves images that keep one plane. `mean` and `std` are constants, one per channel id, or [B, C] for one per
+    plane of `images`; uint8 and uint16 pixels need them.
+
+    With `patches`, int32 [K, V], the k-th kept plane gives only those V different patches, in that order. The pixels of
+    the others are never read.
     """
     _check(images, planes, weight, bias, channel_embed, pos_embed, cls_token, mean, std)
+    if patches is not None:
+        _check_patches(patches, planes, pos_embed.shape[-2])
     backend = DISPATCHER.request(backend, images, weight, bias, channel_embed, pos_embed, cls_token)
     given = Inputs(
         images,
@@ -50,10 +56,11 @@ def patch_embed(
         None if mean is None else mean.detach(),
         None if std is None else std.detach(),
         planes.starts.shape[0] - 1,
+        patches,
     )
     if backend != "reference":
         return _forward(*given, backend)
-    check_table(planes.table, images, len(channel_embed))
+    check_table(given)
     return reference.patch_embed(given)
 
 
@@ -91,7 +98,8 @@ def _check(
     table = (height // size) * (breadth // size), width
     check_shape(_OP, "pos_embed", pos_embed, (2, *table) if pos_embed.dim() == 3 else table)
     check_shape(_OP, "bias", bias, (width,))
-    check_shape(_OP, "cls_token", cls_token, (width,))
+    check_float(_OP, "cls_token", cls_token)
+    check_shape(_OP, "cls_token", cls_token, (max(1, cls_token.shape[0]), width) if cls_token.dim() == 2 else (width,))
     if mean is not None and std is not None:
         check_float(_OP, "mean", mean)
         check_shape(_OP, "mean", mean, images.shape[:2] if mean.dim() == 2 else channel_embed.shape[:1])
@@ -100,16 +108,26 @@ def _check(
     check_devices(_OP, weight=weight, channel_embed=channel_embed, pos_embed=pos_embed, mean=mean, std=std)
 
 
+def _check_patches(patches: Tensor, planes: Planes, count: int) -> None:
+    check_tensor(_OP, "patches", patches)
+    if patches.dtype != torch.int32:
+        raise TypeError(f"{_OP}: patches is {patches.dtype}; it needs torch.int32")
+    if patches.dim() != 2 or patches.shape[0] != planes.table.shape[0] or not 1 <= patches.shape[1] <= count:
+        needed = f"[{planes.table.shape[0]}, V], with 1 to {count} patch numbers for each kept plane"
+        raise ValueError(f"{_OP}: patches has shape {list(patches.shape)}; it needs {needed}")
+    check_devices(_OP, planes=planes.table, patches=patches)
+
+
 _INPUTS = (
     "Tensor images, Tensor weight, Tensor bias, Tensor channel_embed, Tensor pos_embed, Tensor cls_token, "
-    "Tensor table, Tensor? mean, Tensor? std, SymInt sequences, str backend"
+    "Tensor table, Tensor? mean, Tensor? std, SymInt sequences, Tensor? patches, str backend"
 )
 
 
 @torch.library.custom_op("chvit::patch_embed", mutates_args=(), schema=f"({_INPUTS}) -> Tensor")
 def _forward(*args: Any) -> Tensor:
     given = Inputs(*args[:-1])
-    check_table(given.table, given.images, len(given.channel_embed))
+    check_table(given)
     return DISPATCHER.select(args[-1], *given).forward(*given)
 
 
@@ -136,14 +154,14 @@ def _(d_tokens: Tensor, for_images: bool, images: Tensor, *args: Any) -> tuple[T
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.constants = inputs[-2:]
-    ctx.save_for_backward(*inputs[:-2])
+    *tensors, ctx.sequences, patches, ctx.backend = inputs
+    ctx.save_for_backward(*tensors, patches)
 
 
 def _differentiate(ctx: Any, d_tokens: Tensor) -> tuple[Tensor | None, ...]:
-    for_images = ctx.needs_input_grad[0]
-    d_images, *grads = _backward(d_tokens, for_images, *ctx.saved_tensors, *ctx.constants)
-    return d_images if for_images else None, *grads, None, None, None, None, None
+    for_images, (*tensors, patches) = ctx.needs_input_grad[0], ctx.saved_tensors
+    d_images, *grads = _backward(d_tokens, for_images, *tensors, ctx.sequences, patches, ctx.backend)
+    return d_images if for_images else None, *grads, None, None, None, None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
@@ -162,6 +180,7 @@ def _triton_declines(*args: Any) -> str | None:
 def _shape_class(*args: Any) -> str:
     given = Inputs(*args)
     pixels = f"{given.images.dtype}{'' if given.images.stride(3) == 1 else ', strided'}"
+    pixels += "" if given.patches is None else ", chosen patches"
     return f"{pixels}, filter {given.weight.dtype} {list(given.weight.shape)}, ~{bucket(given.rows)} tokens"
 
 
@@ -173,7 +192,7 @@ def _trial(*args: Any) -> Trial:
     scale = 30 if raw else 1
     mean, std = (None if x is None else scale * (1 + draw(x).abs()) for x in (like.mean, like.std))
     weight = draw(like.weight) / like.weight.shape[1]
-    given = Inputs(images, weight, *map(draw, like[2:6]), like.table, mean, std, like.sequences)  # type: ignore
+    given = Inputs(images, weight, *map(draw, like[2:6]), like.table, mean, std, *like[9:])  # type: ignore
     d_tokens = draw(like.pos_embed[0, :1].expand(like.rows, -1))
     exact: list[Any] = [x.double() if isinstance(x, Tensor) and x.is_floating_point() else x for x in given]
     expected = torch_backend.forward(*exact), *torch_backend.backward(d_tokens, not raw, *exact)

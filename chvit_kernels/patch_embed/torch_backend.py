@@ -28,8 +28,13 @@ def backward(d_tokens: Tensor, for_images: bool, *args: Tensor) -> tuple[Tensor,
     d_patch = torch.where(at.valid[:, None, None], d_tokens[at.token_rows], 0)
     d_weight = d_patch.flatten(0, 1).to(weight.dtype).T @ patches_of(given, at).flatten(0, 1)
     per_plane = d_patch.sum(1)
+    if at.patch is not None:  # From here on, a patch that was not chosen is one whose gradient is zero.
+        whole = d_patch.new_zeros(len(d_patch), *given.pos_embed.shape[1:])
+        d_patch = whole.scatter_(1, at.patch[:, :, None].expand_as(d_patch), d_patch)
     d_pos = [(d_patch * (at.pos_table == which)[:, None, None]).sum(0) for which in range(len(given.pos_embed))]
-    d_cls = torch.where((at.cls_row < given.rows)[:, None], d_tokens[at.cls_row.clamp(max=given.rows - 1)], 0).sum(0)
+    extra_rows = at.cls_row[:, None] + torch.arange(given.extra, device=d_tokens.device)
+    d_cls = torch.where((extra_rows < given.rows)[..., None], d_tokens[extra_rows.clamp(max=given.rows - 1)], 0)
+    d_cls = d_cls.sum(0).view(given.cls_token.shape)
     d_images = given.images.new_zeros(given.images.shape if for_images else 0)
     if for_images:
         (rows, cols), size = given.grid, weight.shape[1]

@@ -51,15 +51,16 @@ def cls_attention(dtype, size, batches=((56_512, 64),)):
         triton_backend.cls_backward(out, out, lse, *args)
 
 
-def patch_embed(dtype, size, pixels, batches=((288, 64),)):
+def patch_embed(dtype, size, pixels, batches=((288, 64),), chosen=0):
     from chvit_kernels.patch_embed import triton_backend as launch
 
     raw = not pixels.is_floating_point
     for planes, count in batches:
         args = (
             _empty(count, 8, 224, 224, dtype=pixels), _empty(384, size, size, dtype=dtype), _empty(384),
-            _empty(8, 384), _empty(2, (224 // size) ** 2, 384), _empty(384), _empty(planes, 6, dtype=torch.int32),
-            *([_empty(8)] * 2 if raw else [None] * 2), count,
+            _empty(8, 384), _empty(2, (224 // size) ** 2, 384), _empty(5, 384) if chosen else _empty(384),
+            _empty(planes, 6, dtype=torch.int32), *([_empty(8)] * 2 if raw else [None] * 2), count,
+            _empty(planes, chosen, dtype=torch.int32) if chosen else None,
         )  # fmt: skip
         launch.backward(launch.forward(*args), not raw, *args)
 

@@ -49,7 +49,7 @@ def test_opcheck(op, backend):
         "varlen_attention": (*inputs, edges, None, 4, 0.25),
         "cls_attention": (*inputs[::-1], edges, None, 0.25),
         "add_layer_norm": (*inputs, torch.rand(5, device=DEVICE), 1e-6, torch.float32),
-        "patch_embed": (*inputs, planes.table, None, None, 2),
+        "patch_embed": (*inputs, planes.table, None, None, 2, None),
     }[op]
     assert set(torch.library.opcheck(getattr(torch.ops.chvit, op), (*arguments, backend)).values()) == {"SUCCESS"}
 

@@ -149,6 +149,20 @@ def test_patch_embed(arch, dtype, size, pixels):
 
 
 @archs
+def test_patch_embed_of_chosen_patches_after_memory_tokens(arch):
+    kernels = [
+        kernel
+        for chosen in (49, 96)
+        for kernel in compiled(launches.patch_embed, arch, BF16, 16, FP32, ((288, 64),), chosen)
+    ]
+    assert len({kernel.hash for kernel in kernels}) == 4, "another share of patches compiled something again"
+    for kernel in kernels[:4]:
+        assert kernel.fits() and kernel.spilled_bytes() == 0 and "atom." not in kernel.ptx, kernel.name
+        assert kernel.narrowest_tile_load(small=True) == 16, kernel.name
+        assert kernel.uses_tensor_cores() == (kernel.name != "patch_dembed"), kernel.name
+
+
+@archs
 @pytest.mark.parametrize(
     ("launch", "dtype", "size"),
     [

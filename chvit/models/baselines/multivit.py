@@ -48,7 +48,10 @@ class MultiViT(Transformer):
     def drop_path_rates(self) -> list[float]:
         return [rate for vit in self.vits for rate in vit.drop_path_rates()]
 
-    def lay_out(self, keep: Tensor, source: Tensor, side: int, capacity: int = 0) -> Placement:
+    def lay_out(
+        self, keep: Tensor, source: Tensor, side: int, capacity: int = 0, patches: Tensor | None = None
+    ) -> Placement:
+        self._refuse_patches(patches)
         return Placement(to_device(source, self.weight_device), keep)
 
     def arguments(self, planes: Tensor, layout: Placement) -> tuple[Tensor, dict[str, Any]]:

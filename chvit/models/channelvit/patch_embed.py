@@ -11,7 +11,7 @@ from chvit.errors import InputError
 from chvit.models.layers.calls import ExtraTokens, Group, Parser
 from chvit.models.layers.fusing import is_plain
 from chvit.models.layers.intake import Normaliser, Sampler
-from chvit.models.layers.plan import make_plan
+from chvit.models.layers.plan import Form, make_plan
 from chvit.sampling import sample_channels
 from chvit_kernels import patch_embed
 from chvit_kernels.patch_embed.layout import Planes
@@ -83,7 +83,7 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
         draw = partial(sample_channels, mode="batch") if self.sampling and self.layout == "hcs" else None
         group: Group = Parser(len(table), None, self.patch_size, table, draw).parse(x, extra_tokens).groups[0]
         patches = (x.shape[2] // self.patch_size) * (x.shape[3] // self.patch_size)
-        plan = make_plan(group.keep, group.ids, None, len(table), patches, 0, x.device)
+        plan = make_plan(group.keep, group.ids, None, Form(len(table), patches), 0, x.device)
         nothing = table.new_zeros(patches, table.shape[1])
         rows = self.packed(x, Planes(plan.table, plan.starts), nothing, nothing[0])
         kept = len(plan.table) // len(x) if len(x) else x.shape[1]
@@ -97,8 +97,9 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
         positions: Tensor,
         cls_token: Tensor,
         statistics: tuple[Tensor, Tensor] | None = None,
+        patches: Tensor | None = None,
     ) -> Tensor:
-        """The packed tokens [T, D] of the planned planes. `statistics` replace the model's mean and std."""
+        """The packed tokens [T, D] of the planned planes, or of their `patches`. `statistics` replace mean and std."""
         mean, std = statistics or self.normalisation(x)
         window = 1, self.patch_size, self.patch_size
         if type(self.proj) is nn.Conv3d and (self.proj.stride, self.proj.padding) != (window, (0, 0, 0)):
@@ -107,9 +108,10 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
                 f"to tile the image. Override prepare_tokens to embed them otherwise"
             )
         rest = self.embeddings(), positions, cls_token
+        keywords: dict[str, Any] = {"mean": mean, "std": std, "patches": patches}
         if self.untied or not is_plain(self.proj, nn.Conv3d) or self.proj.bias is None:
-            return embed_with(self._project, x, planes, *rest, mean=mean, std=std)
-        return patch_embed(x, planes, self.proj.weight[:, 0, 0], self.proj.bias, *rest, mean=mean, std=std)
+            return embed_with(self._project, x, planes, *rest, **keywords, patch_size=self.patch_size)
+        return patch_embed(x, planes, self.proj.weight[:, 0, 0], self.proj.bias, *rest, **keywords)
 
     def _project(self, pixels: Tensor, ids: Tensor) -> Tensor:
         """Planes [K, H, W] of the channels `ids` [K] -> [K, N, D], where no kernel can stand in for `proj`."""

@@ -18,29 +18,68 @@ from chvit_kernels.runtime import capturing, debugging, to_device
 
 
 class Plan(NamedTuple):
-    """`table` and `starts` are those of `chvit_kernels.plan_planes`. Image i is sequence `sequence_of[i]`."""
+    """`table` and `starts` are those of `chvit_kernels.plan_planes`. Image i is sequence `sequence_of[i]`.
+
+    `patches` is int32 [K, V], the chosen patches of each row of the table; or empty [0], where planes are whole.
+    """
 
     table: Tensor
     starts: Tensor
     cu_seqlens: Tensor
     sequence_of: Tensor
     cu_seqlens_host: Tensor
+    patches: Tensor
+
+    @property
+    def chosen(self) -> Tensor | None:
+        return self.patches if self.patches.dim() == 2 else None
+
+
+class Form(NamedTuple):
+    """What a plan needs to know of the model and of the images' size."""
+
+    channels: int
+    patches: int  # In a plane
+    extra: int = 1  # The rows that open a sequence: CLS and the memory tokens
+    axial: bool = False
 
 
 def make_plan(
-    keep: Tensor, ids: Tensor, source: Tensor | None, channels: int, patches: int, capacity: int, device: torch.device
+    keep: Tensor,
+    ids: Tensor,
+    source: Tensor | None,
+    form: Form,
+    capacity: int,
+    device: torch.device,
+    chosen: Tensor | None = None,
 ) -> Plan:
-    """Plan the planes of a `Group`, of `patches` patches each. A `capacity` above 0 pads to that many planes."""
+    """Plan the planes of a `Group`. A `capacity` above 0 pads to that many planes.
+
+    `chosen` holds the patches that each plane keeps: [B, m, V], or [1, K, V] with `source`, as the pixels lie.
+    """
     if source is None and plans_in_graph():
-        return _plan_in_graph(keep.to(device), ids.to(device), patches)
-    return Plan(*(_plan_op if is_traced() else _plan)(keep, ids, source, channels, patches, capacity, device))
+        return _plan_in_graph(keep.to(device), ids.to(device), None if chosen is None else chosen.to(device), form)
+    return Plan(*(_plan_op if is_traced() else _plan)(keep, ids, source, chosen, *form, capacity, device))
+
+
+def check_patches(patches: Any, planes: tuple[int | None, ...], count: int) -> Tensor:
+    """Hold `patches` to the shape [*planes, V], where None is any size, for planes of `count` patches."""
+    shape = ", ".join("planes" if size is None else str(size) for size in planes)
+    needed = f"it needs integers [{shape}, V]: the numbers of 1 to {count} patches for each plane"
+    if not isinstance(patches, Tensor):
+        raise InputError(f"patches is a {type(patches).__name__}; {needed}, as a tensor")
+    fits = patches.dim() == len(planes) + 1 and 1 <= patches.shape[-1] <= count
+    fits = fits and all(size is None or size == own for size, own in zip(planes, patches.shape, strict=False))
+    if patches.is_floating_point() or patches.dtype == torch.bool or not fits:
+        raise InputError(f"patches is {patches.dtype} {list(patches.shape)}; {needed}")
+    return patches
 
 
 def plans_in_graph() -> bool:
     return is_traced() and current_backend() == "reference"
 
 
-def _plan_in_graph(keep: Tensor, ids: Tensor, patches: int) -> Plan:
+def _plan_in_graph(keep: Tensor, ids: Tensor, chosen: Tensor | None, form: Form) -> Plan:
     """The layout in standard operators, for export and `torch.func`: in order, and padded to all planes."""
     (images, planes), device = keep.shape, keep.device
     image, plane = torch.arange(images, device=device), torch.arange(planes, device=device)
@@ -54,13 +93,16 @@ def _plan_in_graph(keep: Tensor, ids: Tensor, patches: int) -> Plan:
         keep, starts[:-1, None] + so_far, starts[-1] + (~keep).long().flatten().cumsum(0).view_as(keep)
     )
     table = torch.zeros_like(rows).index_put((places.flatten() - 1,), rows)
-    cu_seqlens = (starts * patches + torch.arange(images + 1, device=device)).int()
-    return Plan(table.int(), starts.int(), cu_seqlens, image, cu_seqlens.cpu())
+    per_plane = form.patches if chosen is None else chosen.shape[2]
+    cu_seqlens = (starts * per_plane + torch.arange(images + 1, device=device) * form.extra).int()
+    patches = table.new_zeros(0) if chosen is None else chosen[table[:, layout.IMAGE], table[:, layout.PLANE]]
+    return Plan(table.int(), starts.int(), cu_seqlens, image, cu_seqlens.cpu(), patches.int())
 
 
 def _plan(
-    keep: Tensor, ids: Tensor, source: Tensor | None, channels: int, patches: int, capacity: int, device: torch.device
-) -> list[Tensor]:
+    keep: Tensor, ids: Tensor, source: Tensor | None, chosen: Tensor | None,
+    channels: int, patches: int, extra: int, axial: bool, capacity: int, device: torch.device,
+) -> list[Tensor]:  # fmt: skip
     if capturing():
         raise RuntimeError(
             "a CUDA graph would replay one layout for ever; use chvit.GraphedStep, or make the layout outside the "
@@ -76,27 +118,43 @@ def _plan(
         raise InputError(f"an image keeps {most} planes, and the model has {channels} channels; give each at most once")
     order = np.argsort(-kept.sum(1), kind="stable")
     table, starts = layout.build_table(kept, host_ids, order, capacity)
-    if len(table) * patches + len(order) >= 2**31:
-        raise InputError(f"the batch has {len(table) * patches + len(order):,} tokens; it needs fewer than 2^31")
+    per_plane = patches if chosen is None else chosen.shape[2]
+    if (tokens := len(table) * per_plane + len(order) * extra) >= 2**31:
+        raise InputError(f"the batch has {tokens:,} tokens; it needs fewer than 2^31")
     if source is not None:
         used = table[: starts[-1]]
         used[:, layout.PLANE], used[:, layout.IMAGE] = source.numpy()[used[:, layout.IMAGE], used[:, layout.PLANE]], 0
-    cu_seqlens = (starts * patches + np.arange(len(starts))).astype(np.int32)
+    cu_seqlens = (starts * per_plane + np.arange(len(starts)) * extra).astype(np.int32)
     moved = [to_device(torch.from_numpy(array), device) for array in (table, starts, cu_seqlens, order.argsort())]
     if not readable:
         image, plane = moved[0][:, layout.IMAGE].clamp(min=0), moved[0][:, layout.PLANE]
         moved[0][:, layout.CHANNEL] = ids.to(device)[image, plane].clamp(-1, channels)
-    return [*moved, torch.from_numpy(cu_seqlens.copy())]
+    numbers = np.zeros(0, np.int32) if chosen is None else _by_row(chosen.cpu().numpy(), table, starts, patches, axial)
+    return [*moved, torch.from_numpy(cu_seqlens.copy()), to_device(torch.from_numpy(numbers), device)]
+
+
+def _by_row(chosen: np.ndarray, table: np.ndarray, starts: np.ndarray, patches: int, axial: bool) -> np.ndarray:
+    """The chosen patches of each row of the table, checked: int32 [K, V]."""
+    used = table[: starts[-1]]
+    if len(used) and (last := used[:, layout.PLANE].max()) >= chosen.shape[1]:
+        raise InputError(f"patches has {chosen.shape[1]} rows, and plane {last} is kept; it needs one for each plane")
+    numbers = chosen[used[:, layout.IMAGE], used[:, layout.PLANE]]
+    if fault := layout.patches_fault(numbers, patches):
+        raise InputError(fault)
+    if axial and (numbers != numbers[starts[used[:, layout.SEQUENCE]]]).any():
+        raise InputError(
+            "patches differs between the channels of an image, and axial attention joins each patch across them; give "
+            'all planes of an image the same patches in the same order, or use attention="full"'
+        )
+    return np.pad(numbers.astype(np.int32), ((0, len(table) - len(used)), (0, 0)))
 
 
 _plan_op = torch.library.custom_op("chvit::plan", _plan, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 
 
 @_plan_op.register_fake
-def _(
-    keep: Tensor, ids: Tensor, source: Any, channels: int, patches: int, capacity: int, device: torch.device
-) -> list[Tensor]:
-    images = keep.shape[0]
+def _(keep: Tensor, ids: Tensor, source: Any, chosen: Tensor | None, *rest: Any) -> list[Tensor]:
+    images, (capacity, device) = keep.shape[0], rest[-2:]
     planes = capacity or torch.library.get_ctx().new_dynamic_size()
     return [
         torch.empty((planes, layout.COLUMNS), dtype=torch.int32, device=device),
@@ -104,4 +162,5 @@ def _(
         torch.empty(images + 1, dtype=torch.int32, device=device),
         torch.empty(images, dtype=torch.int64, device=device),
         torch.empty(images + 1, dtype=torch.int32, device="cpu"),
+        torch.empty(0 if chosen is None else (planes, chosen.shape[2]), dtype=torch.int32, device=device),
     ]

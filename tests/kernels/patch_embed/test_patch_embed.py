@@ -211,6 +211,70 @@ def test_an_unchecked_table_stays_in_bounds_and_shows(backend, column):
     )
 
 
+def hide(images, keep, patches, size):
+    """NaN in all but the chosen patches [K, V] of the kept planes."""
+    rows, cols = images.shape[2] // size, images.shape[3] // size
+    shown = torch.zeros(*keep.shape, rows * cols, dtype=torch.bool)
+    shown[keep] = shown[keep].scatter(1, patches.long(), True)
+    shown = shown.unflatten(2, (rows, cols)).repeat_interleave(size, 2).repeat_interleave(size, 3)
+    shown = F.pad(shown, (0, images.shape[3] % size, 0, images.shape[2] % size))
+    return in_nan(images.masked_fill(~shown.to(images.device), torch.nan))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("backend", "dtype", "kept", "extra"),
+    [(backend, torch.float32, 7, 3) for backend in [*BACKENDS, "own filter"]]
+    + [("triton", torch.bfloat16, 1, 1), ("triton", torch.float16, 20, 5), ("torch", torch.bfloat16, 20, 1)],
+    ids=str,
+)
+def test_chosen_patches_after_extra_rows(backend, dtype, kept, extra):
+    """They are those rows of the whole result, and the other patches are never read."""
+    patches = torch.rand(6, 20).argsort(1)[:, :kept].int()
+    images = hide(torch.randn(3, 3, 17, 22).to(dtype), KEEP, patches, 4)
+    *weights, _ = parameters(images, 4, 24, dtype)
+    arrays = layout.build_table(KEEP.numpy(), IDS.numpy(), torch.arange(3).numpy(), 7)  # One plane of padding.
+    planes = layout.Planes(*(in_nan(torch.from_numpy(array)) for array in arrays))
+    chosen = in_nan(F.pad(patches, (0, 0, 0, 1), value=10**6))
+    stats = {"mean": in_nan(torch.rand(5)), "std": in_nan(1 + torch.rand(5))}
+
+    def op(x, weight, bias, *rest):
+        if backend != "own filter":
+            return patch_embed(x, planes, weight, bias, *rest, patches=chosen, backend=backend, **stats)
+
+        def project(strips, _):
+            return F.unfold(strips[:, None], 4, stride=4).mT @ weight.flatten(1).T + bias
+
+        return embed_with(project, x, planes, *rest, patches=chosen, patch_size=4, **stats)
+
+    def plain(x, *rest):
+        whole = formula(torch.where(x.isnan(), 0, x), KEEP, IDS, *rest[:-1], rest[-1][0], **stats)
+        rows = []
+        for image, own in zip(whole.split([41, 21, 61]), patches.split([2, 1, 3]), strict=True):
+            rows += [rest[-1], image[(1 + own + 20 * torch.arange(len(own))[:, None]).flatten()]]
+        return F.pad(torch.cat(rows), (0, 0, 0, kept))
+
+    inputs = [images, *weights, in_nan(torch.randn(extra, 24).to(dtype))]
+    assert_matches(op, plain, inputs, [in_nan(torch.randn(7 * kept + 3 * extra, 24))])
+    assert planes.cu_seqlens(kept, extra)[-1] == 6 * kept + 3 * extra
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("number", [-1, 4, 10**6])
+def test_an_unchecked_patch_stays_in_bounds_and_shows(backend, number):
+    images, patches = pixels(KEEP, 8, 8, torch.float32), in_nan(torch.full((6, 1), 3, dtype=torch.int32))
+    patches[2] = number
+    planes, weights = plan_planes(KEEP, IDS, device=DEVICE), parameters(images, 4, 16, torch.float32)
+    args = Inputs(images, *weights, planes.table, None, None, 3, patches)
+    tokens = DISPATCHER.backends[backend].forward(*args)
+    assert tokens.isnan().any(1).nonzero()[:, 0].tolist() == [4]
+    grads = DISPATCHER.backends[backend].backward(torch.ones_like(tokens), True, *args)
+    assert all(grad.isfinite().all() for grad in grads)
+    with pytest.raises(ValueError, match=f"patches has the number {number}; a plane has the patches 0 to 3"):
+        patch_embed(images, planes, *weights, patches=patches, backend=backend)
+
+
 def test_a_nan_stays_in_its_image():
     images = pixels(KEEP, 8, 8, torch.float32)
     images[1] = torch.nan
