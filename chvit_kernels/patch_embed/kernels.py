@@ -200,7 +200,7 @@ def patch_dweight(
 def patch_dembed(
     table_ptr: tl.tensor, d_tokens_ptr: tl.tensor, per_plane_ptr: tl.tensor, d_pos_ptr: tl.tensor, d_cls_ptr: tl.tensor,
     slots_ptr: tl.tensor, planes: int, sequences: int, images: int, depth: int, channels: int, V: int, N: int,
-    EXTRA: tl.constexpr, BLOCK_E: tl.constexpr, D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    EXTRA: tl.constexpr, D: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program owns BLOCK_N positions by BLOCK_D features, over one share of the planes. It sums the gradient over
     # planes, for each position table and for the extra rows, and over its positions, for each plane. Where patches are
@@ -212,9 +212,6 @@ def patch_dembed(
     inside = (n < N)[:, None] & (d < D)[None, :]
     d_shared = tl.zeros([BLOCK_N, BLOCK_D], tl.float32)
     d_alone = tl.zeros([BLOCK_N, BLOCK_D], tl.float32)
-    flat = tl.arange(0, BLOCK_E * BLOCK_D)  # The extra rows are too few for a tile, and lie end to end.
-    e, extra_d = flat // BLOCK_D, tl.program_id(1) * BLOCK_D + flat % BLOCK_D
-    d_cls = tl.zeros([BLOCK_E * BLOCK_D], tl.float32)
     for index in range(share, planes, tl.num_programs(2)):
         k = tl.cast(index, tl.int32)
         entry = _entry(table_ptr, k, sizes)
@@ -227,13 +224,17 @@ def patch_dembed(
         d_shared += tl.where(alone, 0.0, d_tokens)
         d_alone += tl.where(alone, d_tokens, 0.0)
         tl.store(per_plane_ptr + (strip.to(tl.int64) * planes + k) * D + d, tl.sum(d_tokens, 0), d < D)
-        opens = (tl.load(table_ptr + k * _COLUMNS + _OPENS) != 0) & (strip == 0)
-        extra_at = d_tokens_ptr + (entry.first_row - EXTRA + e) * D + extra_d
-        d_cls += tl.load(extra_at, (e < tl.where(opens, EXTRA, 0)) & (extra_d < D), 0.0).to(tl.float32)
     at = d_pos_ptr + (share.to(tl.int64) * 2 * N + n)[:, None] * D + d[None, :]
     tl.store(at, d_shared, inside)
     tl.store(at + N.to(tl.int64) * D, d_alone, inside)  # type: ignore[attr-defined]
-    tl.store(d_cls_ptr + (share * EXTRA + e) * D + extra_d, d_cls, (e < tl.where(strip == 0, EXTRA, 0)) & (extra_d < D))
+    for e in range(strip, EXTRA, tl.num_programs(0)):  # The strips share out the extra rows.
+        d_extra = tl.zeros([BLOCK_D], tl.float32)
+        for index in range(share, planes, tl.num_programs(2)):
+            k = tl.cast(index, tl.int32)
+            opens = tl.load(table_ptr + k * _COLUMNS + _OPENS) != 0
+            row = _entry(table_ptr, k, sizes).first_row - EXTRA + e
+            d_extra += tl.load(d_tokens_ptr + row * D + d, d < tl.where(opens, D, 0), 0.0).to(tl.float32)
+        tl.store(d_cls_ptr + (share * EXTRA + e) * D + d, d_extra, d < D)
 
 
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["table_ptr"])

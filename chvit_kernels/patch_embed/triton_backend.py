@@ -106,7 +106,8 @@ def _d_embeddings(d_tokens: Tensor, given: Inputs) -> tuple[Tensor, Tensor, Tens
     d_pos, d_cls = fresh((shares, 2, patches, width), per_plane), fresh((shares, *given.cls_token.shape), per_plane)
     patch_dembed[(*blocks, shares)](
         given.table, d_tokens, per_plane, d_pos, d_cls, _slots(given), *_sizes(given),
-        EXTRA=given.extra, BLOCK_E=triton.next_power_of_2(given.extra), D=width, **tile,
+        EXTRA=given.extra, D=width, **tile,
+        maxnreg=128,  # Left to itself, the assembler spills a register to stay under a round number.
     )  # fmt: skip
     d_channel = channel_sums(per_plane.sum(0), given.table[:, CHANNEL], len(given.channel_embed))
     return d_channel.sum(0), d_channel, d_pos.sum(0) if tables == 2 else d_pos.sum((0, 1))[None], d_cls.sum(0)
