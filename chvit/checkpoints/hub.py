@@ -1,8 +1,4 @@
-"""A ChannelViT from an ordinary pretrained ViT or DINOv2 in the Hugging Face format.
-
-The patch filter is the sum of the source's over its colours, and the channel embeddings start from zero. So one channel
-gives what the source gives with that plane in all three colours.
-"""
+"""A ChannelViT from an ordinary pretrained ViT or DINOv2 in the Hugging Face format."""
 
 import json
 import re
@@ -13,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chvit.checkpoints import official, own
+from chvit.checkpoints import dino, own
+from chvit.checkpoints.converting import from_vit
 from chvit.errors import InputError, require
 from chvit.models.channelvit.model import ConvertedChannelViT
-from chvit.models.transformer import check_sizes
 
 # A bare `owner/name` could as well be a mistyped path, which must not be sent anywhere; these cannot be mistaken.
 _HUB_NAME = re.compile(r"hf:(.+)|((?:google/vit|facebook/dino)[\w.-]*)")
 _OUTER = {
     "cls_token": "embeddings.cls_token",
     "pos_embed": "embeddings.position_embeddings",
+    "patch_embed.proj.weight": "embeddings.patch_embeddings.projection.weight",
     "patch_embed.proj.bias": "embeddings.patch_embeddings.projection.bias",
     "norm.weight": "layernorm.weight",
     "norm.bias": "layernorm.bias",
@@ -43,6 +40,8 @@ _BLOCK = {
         "mlp.fc2": "mlp.fc2",
     },
 }
+_REGISTERS = "dinov2_with_registers"
+_BLOCK[_REGISTERS] = _BLOCK["dinov2"]
 
 
 def hub_name(source: str) -> str | None:
@@ -74,38 +73,37 @@ def from_folder(folder: Path, overrides: dict[str, Any]) -> ConvertedChannelViT:
 
 def _convert(name: str, fetch: Callable[[str], Path], overrides: dict[str, Any]) -> ConvertedChannelViT:
     settings = _settings(name, fetch("config.json"))
-    path, kind = fetch("model.safetensors"), settings["model_type"]
+    path, kind = fetch("model.safetensors"), settings.get("model_type")
     source = {key.removeprefix(f"{kind}."): value.float() for key, value in own.read(path)[0].items()}
+    if dino.is_vit(source):
+        heads = settings.get("num_heads", settings.get("num_attention_heads"))
+        known = {} if heads is None else {"num_heads": heads}
+        known |= {"resampling": "antialias"} if "architecture" in settings else {}  # Only timm's config has it.
+        return dino.convert(source, known, path, overrides)
+    if kind not in _BLOCK:
+        raise _wrong_type(name, kind)
     try:
         state = _renamed(source, kind)
     except KeyError as error:
         raise InputError(f"{path} has no {error.args[0]}; it needs the weights of a whole {kind} model") from None
-    channels = overrides.get("in_chans", len(overrides.get("channel_names") or ()) or settings.get("num_channels", 3))
-    check_sizes(1, 1, in_chans=channels)
-    state["patch_embed.channel_embed"] = torch.zeros(1, state["cls_token"].shape[-1], channels, 1, 1)
-    config = official.infer_config(state, name) | {
+    known = {
         "num_heads": settings.get("num_attention_heads", 12),
-        "norm_eps": settings.get("layer_norm_eps", 1e-6 if kind == "dinov2" else 1e-12),
-        "layer_scale": 1.0 if kind == "dinov2" else None,
-    }
-    for fixed in "img_size", "patch_size":
-        if overrides.get(fixed, config[fixed]) != config[fixed]:
-            raise InputError(f"{name} has {fixed}={config[fixed]}; leave it out. Images may still be of any size")
-    with torch.random.fork_rng([]):
-        model = ConvertedChannelViT.from_config(config | overrides)
-    if model.config["num_classes"] != config["num_classes"]:  # A head of another size starts afresh.
-        state = {key: value for key, value in state.items() if not key.startswith("head.")}
-        state |= model.head.state_dict(prefix="head.")
-    return own.fill(model, state, path)
+        "norm_eps": settings.get("layer_norm_eps", 1e-12 if kind == "vit" else 1e-6),
+    } | ({"resampling": "antialias"} if kind == _REGISTERS else {})
+    return from_vit(state, known, name, path, overrides)
 
 
 def _settings(name: str, path: Path) -> dict[str, Any]:
+    """The config, checked before the weights are fetched."""
     try:
         settings = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is not a model's config in JSON; copy or download it again") from error
-    if settings.get("model_type") not in _BLOCK:
-        raise InputError(f"{name} is of the type {settings.get('model_type')!r}; it needs to be a 'vit' or a 'dinov2'")
+    if "architecture" in settings:
+        if not str(settings["architecture"]).startswith("vit_") or settings.get("global_pool", "token") != "token":
+            raise InputError(f"{name} is timm's {settings['architecture']}; it needs to be a ViT that is read at CLS")
+    elif settings.get("model_type") not in _BLOCK and "auto_map" not in settings:  # That marks a publisher's own code.
+        raise _wrong_type(name, settings.get("model_type"))
     if settings.get("use_swiglu_ffn") or settings.get("hidden_act", "gelu") != "gelu":
         raise InputError(f"{name} has an MLP that ChannelViT lacks; it needs a model with the plain GELU one")
     if any(len(set(size)) > 1 for key in ("image_size", "patch_size") if isinstance(size := settings.get(key), list)):
@@ -113,9 +111,14 @@ def _settings(name: str, path: Path) -> dict[str, Any]:
     return settings
 
 
+def _wrong_type(name: str, kind: Any) -> InputError:
+    return InputError(f"{name} is of the type {kind!r}; it needs to be one of {', '.join(map(repr, _BLOCK))}")
+
+
 def _renamed(source: dict[str, Tensor], kind: str) -> dict[str, Tensor]:
     state = {ours: source[theirs] for ours, theirs in _OUTER.items()}
-    state["patch_embed.proj.weight"] = source["embeddings.patch_embeddings.projection.weight"].sum(1)[:, None, None]
+    if kind == _REGISTERS and source["embeddings.register_tokens"].numel():
+        state["memory"] = source["embeddings.register_tokens"]
     for index in range(len({key.split(".")[2] for key in source if key.startswith("encoder.layer.")})):
         ours, theirs = f"blocks.{index}.", f"encoder.layer.{index}."
         for leaf in "weight", "bias":
@@ -123,7 +126,7 @@ def _renamed(source: dict[str, Tensor], kind: str) -> dict[str, Tensor]:
             parts = [f"{theirs}attention.attention.{part}.{leaf}" for part in ("query", "key", "value")]
             if leaf == "weight" or parts[0] in source:
                 state[f"{ours}attn.qkv.{leaf}"] = torch.cat([source[part] for part in parts])
-        if kind == "dinov2":
+        if kind != "vit":
             state |= {f"{ours}ls{i}.gamma": source[f"{theirs}layer_scale{i}.lambda1"] for i in (1, 2)}
     if kind == "vit" and "classifier.weight" in source:  # DINOv2's classifier reads the patches too.
         state |= {f"head.{leaf}": source[f"classifier.{leaf}"] for leaf in ("weight", "bias")}

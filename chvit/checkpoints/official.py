@@ -114,16 +114,20 @@ def infer_config(state: dict[str, Tensor], source: str) -> dict[str, Any]:
     hidden = state["blocks.0.mlp.fc1.weight"].shape[0]
     options: dict[str, Any] = {"memory_tokens": state["memory"].shape[1]} if "memory" in state else {}
     options |= {"gated_pool": True} if "pool.query" in state else {}
-    return options | {
-        "img_size": math.isqrt(state["pos_embed"].shape[1] - 1) * patch,
-        "patch_size": patch,
-        "in_chans": state[table].shape[axis],
-        "num_classes": classes,
-        "embed_dim": width,
-        "depth": len({key.split(".")[1] for key in state if key.startswith("blocks.")}),
-        "mlp_ratio": hidden / width if int(width * (hidden / width)) == hidden else (hidden + 0.5) / width,
-        "qkv_bias": "blocks.0.attn.qkv.bias" in state,
-    } | ({} if kind is VisionTransformer else {"layout": layout})
+    return (
+        options
+        | {
+            "img_size": math.isqrt(state["pos_embed"].shape[1] - 1) * patch,
+            "patch_size": patch,
+            "in_chans": state[table].shape[axis],
+            "num_classes": classes,
+            "embed_dim": width,
+            "depth": len({key.split(".")[1] for key in state if key.startswith("blocks.")}),
+            "mlp_ratio": hidden / width if int(width * (hidden / width)) == hidden else (hidden + 0.5) / width,
+            "qkv_bias": "blocks.0.attn.qkv.bias" in state,
+        }
+        | ({} if kind is VisionTransformer else {"layout": layout})
+    )
 
 
 def from_state(stored: Any, path: Path, overrides: dict[str, Any]) -> Saveable:
@@ -132,14 +136,19 @@ def from_state(stored: Any, path: Path, overrides: dict[str, Any]) -> Saveable:
     config = infer_config(state, str(path))
     if not overrides.keys() & {"hcs", "enable_sample"}:
         config["hcs"] = "batch" if config.get("layout") == "hcs" else None
-    config |= {"num_heads": _HEADS.get(config["embed_dim"])} | overrides
+    with torch.random.fork_rng([]):
+        return fill(class_of(state).from_config(with_heads(config | overrides, str(path))), state, path)
+
+
+def with_heads(config: dict[str, Any], source: str) -> dict[str, Any]:
+    """`config`, with the factories' number of heads for its width if it has none."""
+    config = {"num_heads": _HEADS.get(config["embed_dim"])} | config
     if config["num_heads"] is None:
         raise InputError(
-            f"{path} does not say how many heads its width of {config['embed_dim']} has; "
+            f"{source} does not say how many heads its width of {config['embed_dim']} has; "
             "give it, as chvit.load(path, num_heads=...)"
         )
-    with torch.random.fork_rng([]):
-        return fill(class_of(state).from_config(config), state, path)
+    return config
 
 
 def backbone_state(stored: Any, path: Path) -> dict[str, Tensor]:

@@ -20,6 +20,8 @@ def write(folder, kind, **settings):
     if kind == "vit":
         config = transformers.ViTConfig(intermediate_size=40, num_labels=5, **SIZES | settings)
         source = transformers.ViTForImageClassification(config)
+    elif kind == "registers":
+        source = transformers.Dinov2WithRegistersModel(transformers.Dinov2WithRegistersConfig(**SIZES | settings))
     else:
         source = transformers.Dinov2Model(transformers.Dinov2Config(**SIZES | settings))
     with torch.no_grad():
@@ -48,12 +50,15 @@ def test_dinov2_small_matches_its_source():
 
 
 @pytest.mark.parametrize("size", [(28, 28), (14, 14), (28, 49), (14, 56)])
-@pytest.mark.parametrize(("kind", "settings"), [("vit", {}), ("vit", {"qkv_bias": False}), ("dinov2", {})])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("vit", {}), ("vit", {"qkv_bias": False}), ("dinov2", {}), ("registers", {})]
+)
 def test_one_channel_gives_what_the_source_gives(tmp_path, kind, settings, size):
     source, x = write(tmp_path, kind, **settings), torch.randn(2, 1, *size)
     chvit.load(tmp_path, in_chans=5).save(tmp_path / "own.safetensors")
     model = chvit.load(tmp_path / "own.safetensors")
     expected = source.base_model(grey(x), interpolate_pos_encoding=True).last_hidden_state
+    assert model.channels_are_alike
     torch.testing.assert_close(model.get_intermediate_layers(x, channels=[4])[0], expected, rtol=0, atol=1e-5)
     if kind == "vit":
         logits = source(grey(x), interpolate_pos_encoding=True).logits

@@ -40,6 +40,9 @@ class VisionTransformer(ClsTransformer):
         self._add_encoder(norm_layer)
         self._add_options(memory_tokens, gated_pool)
 
+    def _weights_by_channel(self) -> list[Tensor]:
+        return [self.patch_embed.proj.weight.transpose(0, 1)]
+
     def tokenize(self, x: Images, extra_tokens: ExtraTokens = None, **selection: Any) -> Tokens:
         self._refuse_patches(selection.pop("patches", None))
         groups, order = self._parse(x, extra_tokens, **selection)

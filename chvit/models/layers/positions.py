@@ -16,16 +16,18 @@ from torch import Tensor
 
 from chvit.sampling import is_traced
 
-_cache: dict[tuple[int, int, float, torch.device], Tensor] = {}
+_cache: dict[tuple[int, int, float, bool, torch.device], Tensor] = {}
 
 
-def resample(table: Tensor, rows: int, cols: int, native: bool = True, extra: float = 0.1) -> Tensor:
+def resample(
+    table: Tensor, rows: int, cols: int, native: bool = True, extra: float = 0.1, antialias: bool = False
+) -> Tensor:
     """[g * g, D] -> [rows * cols, D], with scale factors (rows + extra) / g and (cols + extra) / g."""
     side = math.isqrt(table.shape[0])
     same_size = rows == side and cols == side
     if same_size and not native:
         return table
-    down, across = _taps(side, rows, extra, table.device), _taps(side, cols, extra, table.device)
+    down, across = (_taps(side, size, extra, antialias, table.device) for size in (rows, cols))
     grid = (down @ (table.detach() if same_size else table).to(down.dtype).reshape(side, -1)).unflatten(1, (side, -1))
     resampled = (across @ grid).flatten(0, 1).to(table.dtype)
     return resampled + (table - table.detach()) if same_size else resampled
@@ -43,13 +45,23 @@ def _taps(*key: Any) -> Tensor:
     return taps
 
 
-def _bicubic(side: int, size: int, extra: float, device: torch.device) -> Tensor:
-    """[size, side]: Keys' cubic with a = -0.75, edges repeated. In float64, which neither autocast nor TF32 touches."""
+def _bicubic(side: int, size: int, extra: float, antialias: bool, device: torch.device) -> Tensor:
+    """[size, side], in float64, which neither autocast nor TF32 touches.
+
+    As in PyTorch, it is Keys' cubic with a = -0.75 and the edges repeated. With `antialias` it has a = -0.5, widens
+    where the table shrinks, and is cut off at the edges and scaled to a sum of 1.
+    """
     dtype = torch.float32 if device.type == "mps" else torch.float64
     centres = (torch.arange(size, device=device, dtype=dtype) + 0.5) * (side / (size + extra)) - 0.5
+    if antialias:
+        weights = _cubic((centres[:, None] - torch.arange(side, device=device)).abs() / max(side / size, 1), -0.5)
+        return weights / weights.sum(1, keepdim=True)
     sources = torch.arange(-2, side + 2, device=device)
-    gap = (centres[:, None] - sources).abs()
-    near = (1.25 * gap - 2.25) * gap * gap + 1
-    far = -0.75 * (((gap - 5) * gap + 8) * gap - 4)
-    weights = torch.where(gap <= 1, near, torch.where(gap < 2, far, 0))
+    weights = _cubic((centres[:, None] - sources).abs(), -0.75)
     return weights @ (sources.clamp(0, side - 1)[:, None] == torch.arange(side, device=device)).to(dtype)
+
+
+def _cubic(gap: Tensor, a: float) -> Tensor:
+    near = ((a + 2) * gap - (a + 3)) * gap * gap + 1
+    far = a * (((gap - 5) * gap + 8) * gap - 4)
+    return torch.where(gap <= 1, near, torch.where(gap < 2, far, 0))

@@ -1,0 +1,74 @@
+"""ViTs as the code of DINO, DINOv2 and timm stores them: state dicts, and training checkpoints with a teacher."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from chvit.checkpoints import official
+from chvit.checkpoints.converting import from_vit
+from chvit.errors import InputError
+from chvit.models.channelvit.model import ConvertedChannelViT
+from chvit.models.saving import Saveable
+
+_NESTS = "teacher", "student", "model"  # The teacher is the one to use.
+_OF_DINOV2 = {"mask_token", "register_tokens", "reg_token"}
+
+
+def from_stored(stored: Any, path: Path, overrides: dict[str, Any]) -> Saveable:
+    """The model of a file that is not chvit's own.
+
+    An ordinary ViT becomes a ChannelViT, unless the file may as well be the official ViT baseline's and the keywords
+    fit that.
+    """
+    nests = [key for key in _NESTS if isinstance(stored, dict) and isinstance(stored.get(key), dict)]
+    nested = bool(nests) and "state_dict" not in stored
+    stored = stored[nests[0]] if nested else stored
+    state = official.backbone_state(stored, path)
+    if is_vit(state) and (nested or _only_converts(state, overrides)):
+        return convert(state, {}, path, overrides)
+    return official.from_state(stored, path, overrides)
+
+
+def is_vit(state: dict[str, Tensor]) -> bool:
+    return {"cls_token", "pos_embed", "patch_embed.proj.weight"} <= state.keys() and (
+        state["patch_embed.proj.weight"].dim() == 4
+    )
+
+
+def _only_converts(state: dict[str, Tensor], overrides: dict[str, Any]) -> bool:
+    colours = state["patch_embed.proj.weight"].shape[1]
+    channels = overrides.get("in_chans", len(overrides.get("channel_names") or ()) or colours)
+    scaled = any(key.endswith("ls1.gamma") for key in state) and "layer_scale" not in overrides
+    asked = channels != colours or bool(overrides.keys() & {"attention", "resampling"})
+    return scaled or asked or bool(state.keys() & _OF_DINOV2)
+
+
+def convert(
+    source: dict[str, Tensor], settings: dict[str, Any], path: Path, overrides: dict[str, Any]
+) -> ConvertedChannelViT:
+    """Register tokens become memory tokens, and the position table is resampled as the source's own code does."""
+    if any(".mlp.w12." in key for key in source):
+        raise InputError(f"{path} has an MLP that ChannelViT lacks; it needs a model with the plain GELU one")
+    # DINOv2's training code groups the blocks into chunks, in which each keeps its number.
+    state = {re.sub(r"^blocks\.\d+\.(?=\d+\.)", "blocks.", key): value.float() for key, value in source.items()}
+    from_timm = "mask_token" not in state and "blocks.0.ls1.gamma" in state
+    state.pop("mask_token", None)
+    for key in state.keys() & {"register_tokens", "reg_token"}:
+        state["memory"] = state.pop(key)
+    # timm's table has a row for each token before the patches, or for none.
+    table, registers = state["pos_embed"], state["memory"].shape[1] if "memory" in state else 0
+    if _is_square(table.shape[1]) and not _is_square(table.shape[1] - 1):
+        state["pos_embed"] = torch.cat([torch.zeros_like(table[:, :1]), table], 1)
+    elif "reg_token" in source and _is_square(table.shape[1] - 1 - registers):
+        state["memory"] = state["memory"] + table[:, 1 : 1 + registers]
+        state["pos_embed"] = torch.cat([table[:, :1], table[:, 1 + registers :]], 1)
+    resampling = "antialias" if registers or from_timm else "offset"
+    return from_vit(state, {"resampling": resampling} | settings, str(path), path, overrides)
+
+
+def _is_square(count: int) -> bool:
+    return count > 0 and math.isqrt(count) ** 2 == count
