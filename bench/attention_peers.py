@@ -19,6 +19,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from chvit_kernels import varlen_attention
+from chvit_kernels.axial_attention import axial_attention
+from chvit_kernels.axial_attention.reference import sees
 
 _MAX_SCORES = 2**31 if ON_GPU else 2**26
 
@@ -97,13 +99,37 @@ def _torch_varlen(lengths: list[int]) -> Peer:
     return Peer(lambda qkv: varlen_attn(*qkv.unbind(1), edges, edges, longest, longest))  # type: ignore
 
 
-def _flex(lengths: list[int]) -> Peer:
+def _axial(backend: str, lengths: list[int], patches: int) -> Peer:
+    host = _edges(lengths)
+    edges, sizes = host.to(DEVICE), host.new_full((len(lengths),), patches)
+    layout = edges, max(lengths), sizes.to(DEVICE)
+    return Peer(lambda qkv: axial_attention(qkv, *layout, backend=backend, cu_seqlens_host=host, patches_host=sizes))
+
+
+def _sdpa_under_the_mask(lengths: list[int], patches: int) -> Peer:
+    if max(lengths) ** 2 > _MAX_SCORES // 8:
+        raise MemoryError("its mask would be too large at the longer lengths")
+    place = torch.arange(max(lengths), device=DEVICE)
+    mask = sees(place[:, None], place, patches, 1)  # That of a shorter sequence is its corner.
+    return _groups(lengths, lambda q, k, v: _sdpa(_MASKED, q, k, v, mask[: q.shape[2], : q.shape[2]]))
+
+
+def flex_mask(lengths: list[int], patches: int | None = None) -> Callable[..., Tensor]:
+    """FlexAttention's `mask_mod` for packed sequences, with the axial pattern if `patches` is given."""
+    owner = torch.repeat_interleave(torch.tensor(lengths))
+    owner, place = owner.to(DEVICE), (torch.arange(len(owner)) - _edges(lengths)[owner]).to(DEVICE)
+    if patches is None:
+        return lambda b, h, q, k: owner[q] == owner[k]
+    return lambda b, h, q, k: (owner[q] == owner[k]) & sees(place[q], place[k], patches, 1)
+
+
+def _flex(lengths: list[int], patches: int | None = None) -> Peer:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     if not ON_GPU:
         raise NotImplementedError("FlexAttention has no backward pass on a CPU")
-    owner, rows = torch.repeat_interleave(torch.tensor(lengths)).to(DEVICE), sum(lengths)
-    blocks = torch.compile(create_block_mask)(lambda b, h, q, k: owner[q] == owner[k], None, None, rows, rows, DEVICE)
+    rows = sum(lengths)
+    blocks = torch.compile(create_block_mask)(flex_mask(lengths, patches), None, None, rows, rows, DEVICE)
     attend = surely_compiled(flex_attention)
     return Peer(
         lambda qkv: attend(*(x.transpose(0, 1)[None] for x in qkv.unbind(1)), block_mask=blocks)[0].transpose(0, 1)
@@ -169,4 +195,11 @@ PEERS: dict[str, Callable[[list[int]], Peer]] = {
     "FlashAttention-3": partial(_package, "flash_attn_interface"),
     "FlashAttention-4": _flash_attn_4,
     "materialised": _materialised,
+}
+# These take the patches of a plane too, and attend in the axial pattern.
+OURS_AXIAL = f"{OURS}, axial"
+AXIAL_PEERS: dict[str, Callable[[list[int], int], Peer]] = {
+    OURS_AXIAL: partial(_axial, OURS.split()[1]),
+    "FlexAttention, axial mask": _flex,
+    "SDPA, axial mask": _sdpa_under_the_mask,
 }

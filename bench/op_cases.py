@@ -9,11 +9,15 @@ from workloads import Workload
 
 from chvit_kernels import add_layer_norm, patch_embed, plan_planes, scale_attention, varlen_attention
 from chvit_kernels.attention import cls_attention
+from chvit_kernels.axial_attention import axial_attention
 from chvit_kernels.linear import linear
 from chvit_kernels.mlp import mlp_add_layer_norm
 from chvit_kernels.patch_embed.layout import Planes
 
-OPS = ("patch_embed", "varlen_attention", "cls_attention", "add_layer_norm", "mlp", "linear", "scale_attention")
+OPS = (
+    "patch_embed", "varlen_attention", "cls_attention", "axial_attention", "add_layer_norm", "mlp", "linear",
+    "scale_attention",
+)  # fmt: skip
 
 
 def planes_of(w: Workload) -> Planes:
@@ -31,6 +35,10 @@ def case(op: str, w: Workload, scale_patches: int) -> tuple[Callable[..., Tensor
 
     if op == "varlen_attention":
         return lambda qkv: varlen_attention(qkv, edges, longest, cu_seqlens_host=host), leaves((rows, 3, *heads))
+    if op == "axial_attention":
+        return lambda qkv: axial_attention(qkv, edges, longest, w.patches, cu_seqlens_host=host), leaves(
+            (rows, 3, *heads)
+        )
     if op == "cls_attention":
         inputs = leaves((w.batch, *heads), (rows, 2, *heads))
         return lambda q, kv: cls_attention(q, kv, edges, cu_seqlens_host=host), inputs

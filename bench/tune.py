@@ -11,6 +11,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -22,6 +23,7 @@ from workloads import WORKLOADS
 
 from chvit_kernels import plan_planes, tiles
 from chvit_kernels.attention.lengths import Lengths
+from chvit_kernels.axial_attention.layout import Axes
 from chvit_kernels.backends import Dispatcher, dispatchers
 from chvit_kernels.linear.layout import AddNorm
 from chvit_kernels.tiles import Tiles
@@ -36,7 +38,7 @@ CHOICES = {
 # The op of each kernel, by the start of its name, in the order of their shares of a step.
 OPS = {
     "attention": "varlen_attention", "mlp": "mlp", "linear_norm": "linear_add_layer_norm", "layer": "add_layer_norm",
-    "linear_dweight": "linear", "patch": "patch_embed", "cls": "cls_attention",
+    "linear_dweight": "linear", "patch": "patch_embed", "cls": "cls_attention", "axial": "axial_attention",
 }  # fmt: skip
 _GAIN = 0.99  # A smaller gain than 1% is noise.
 
@@ -51,11 +53,15 @@ def family(key: str) -> str:
 
 
 def case_of(key: str, small: bool) -> Case:
-    """The op that the entry serves, with the arguments of `jump16` with HCS, or of `so2sat` for short sequences."""
+    """The op that the entry serves, with the arguments of `jump16` with HCS, or of `so2sat` for short sequences.
+
+    Axial attention gets the tokens of `jump16` in images of 40 channels.
+    """
     kernel, *rest = key.split("/")
     dtype = torch.float32 if "float" in rest else torch.bfloat16 if ON_GPU else torch.float16
     size = int(rest[1]) if len(rest) > 1 else 64
-    w = WORKLOADS["so2sat" if "short" in rest else "jump16"].sized(toy=not ON_GPU)
+    w = WORKLOADS["so2sat" if "short" in rest else "jump16"]
+    w = (replace(w, channels=40, batch=14) if family(kernel) == "axial" else w).sized(toy=not ON_GPU)
     keep = w.draw("balanced", torch.Generator().manual_seed(0))
     keep = keep[keep.sum(1).argsort(descending=True)][:: 1 if ON_GPU and not small else len(keep) // 2]
     planes = plan_planes(keep, device=DEVICE)
@@ -70,6 +76,9 @@ def case_of(key: str, small: bool) -> Case:
     args: tuple[Any, ...]
     if op == "varlen_attention":
         args = zeros(rows, 3, w.heads, size, dtype=dtype), lengths, 0.125
+    elif op == "axial_attention":
+        axes = Axes(lengths, edges.new_full((len(keep),), w.patches), None, 1)
+        args = zeros(rows, 3, w.heads, size, dtype=dtype), axes, 0.125
     elif op == "cls_attention":
         args = (
             zeros(rows, 2, w.heads, size, dtype=dtype),
@@ -93,7 +102,7 @@ def case_of(key: str, small: bool) -> Case:
 
 
 def neighbours(tile: Tiles) -> Iterator[Tiles]:
-    if "OWN" in tile and "DESCRIPTORS" not in tile and tiles.arch_of(DEVICE) >= 90:
+    if "TAIL" in tile and "DESCRIPTORS" not in tile and tiles.arch_of(DEVICE) >= 90:
         yield tile | {"DESCRIPTORS": 1}
     for name, value in tile.items():
         options = (value // 2, 2 * value) if name == "PROGRAMS" else CHOICES[name]

@@ -15,6 +15,7 @@ is near 0 along the very direction that made it sure. By default that norm's spr
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from chvit.models.layers import calls
 from chvit.models.layers.readout import GatedPool
 from chvit.models.transformer import ClsTransformer
 from chvit.runs.trained import TrainedModel
+from chvit_kernels.axial_attention.reference import sees
 
 _TOKENS_PER_PASS = 8192
 _SCORES_AT_ONCE = 1 << 23
@@ -78,6 +80,9 @@ def relevance(
     calls.check_images(x, 4, backbone.patch_embed.patch_size)
     targets = None if target is None else class_ids(model, target, len(x))
     class_count(model)
+    size, extra = backbone.patch_embed.patch_size, backbone.num_extra_tokens
+    axial = backbone.reads == "tokens" and backbone.attention == "axial"
+    pattern = partial(sees, patches=(x.shape[2] // size) * (x.shape[3] // size), extra=extra) if axial else None
     holds_spread = not plain_gradient and isinstance(backbone.norm, nn.LayerNorm)
 
     def rows(part: Tensor, keep: Tensor, images: Tensor) -> Tensor:
@@ -98,10 +103,9 @@ def relevance(
             row = _wide(grads[0].new_zeros(len(part), len(layers[0].qkv) // len(part)))
             row[:, 0] = 1
             if pools:
-                extra = backbone.num_extra_tokens
                 row[:, extra:] = _through_pool(backbone.pool, pools[0].qkv, grads.pop(), extra)
             for block, layer, grad in reversed(list(zip(backbone.blocks, layers, grads, strict=True))):
-                row = _through_block(row, layer.qkv, grad, block.attn.num_heads, block.attn.scale)
+                row = _through_block(row, layer.qkv, grad, block.attn.num_heads, block.attn.scale, pattern)
         return row[:, None]
 
     return _as_maps(model, x, mask, rows, 1)[:, 0]
@@ -115,15 +119,23 @@ def _with_constant_spread(norm: nn.LayerNorm, arguments: tuple[Tensor], output: 
     return output.detach() + (normed - normed.detach())
 
 
-def _through_block(row: Tensor, qkv: Tensor, grad: Tensor, heads: int, scale: float) -> Tensor:
-    """row (I + M), for `row` [B, L]. `grad` is ds/dO: of every token, or of CLS alone where the rest have none."""
+def _through_block(
+    row: Tensor, qkv: Tensor, grad: Tensor, heads: int, scale: float, pattern: Callable[..., Tensor] | None = None
+) -> Tensor:
+    """row (I + M), for `row` [B, L]. `grad` is ds/dO: of every token, or of CLS alone where the rest have none.
+
+    `pattern(query, key)` says which places attend to which, where not all do.
+    """
     images, length = row.shape
     (q, k, v), (grad,) = _by_head(qkv, images, 3, heads), _by_head(grad, images, 1, heads)
     queries, step = grad.shape[2], max(1, _SCORES_AT_ONCE // (images * heads * length))
-    result = row.clone()
+    result, place = row.clone(), torch.arange(length, device=row.device)
     for start in range(0, queries, step):
         part = slice(start, min(start + step, queries))
-        weighted = (scale * q[:, :, part] @ k.mT).softmax(-1).mul_(grad[:, :, part] @ v.mT).clamp_(min=0)
+        scores = scale * q[:, :, part] @ k.mT
+        if pattern is not None:
+            scores.masked_fill_(~pattern(place[part, None], place), -torch.inf)
+        weighted = scores.softmax(-1).mul_(grad[:, :, part] @ v.mT).clamp_(min=0)
         result += (row[:, None, None, part] @ weighted).mean((1, 2))
     return result
 

@@ -108,7 +108,7 @@ def _efficient_backward(
     return d_q[..., : q.shape[3]], d_k[..., : q.shape[3]], d_v[..., : q.shape[3]]
 
 
-def _chunks(q: Tensor, k: Tensor) -> list[slice]:
+def chunks(q: Tensor, k: Tensor) -> list[slice]:
     step = max(1, _CHUNK_SCORES // (k.shape[0] * k.shape[1] * k.shape[2]))
     return [slice(start, start + step) for start in range(0, q.shape[2], step)]
 
@@ -117,7 +117,7 @@ def _chunked_forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Ten
     """Where there is no fused kernel: a block of query rows at a time, so that memory stays bounded."""
     q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (q, k, v))
     out, lse = torch.empty_like(q), q.new_empty(q.shape[:3])
-    for rows in _chunks(q, k):
+    for rows in chunks(q, k):
         scores = q[:, :, rows] @ k.mT * scale
         lse[:, :, rows] = scores.logsumexp(-1)
         out[:, :, rows] = scores.softmax(-1) @ v
@@ -127,7 +127,7 @@ def _chunked_forward(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Ten
 def _chunked_backward(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float) -> Grads:
     d_out, q, k, v = (x.to(lse.dtype) for x in (d_out, q, k, v))
     d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    for rows in _chunks(q, k):
+    for rows in chunks(q, k):
         weights = (q[:, :, rows] @ k.mT * scale).softmax(-1)
         d_weights = d_out[:, :, rows] @ v.mT
         d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True)) * scale

@@ -11,7 +11,7 @@ from torch import Tensor
 from chvit_kernels.attention.dense import Dense
 from chvit_kernels.runtime import fresh, to_device, without_autocast
 
-_MAX_GROUP = 32768  # PyTorch's GPU kernels put the batch on a grid axis that ends at 65,535.
+MAX_GROUP = 32768  # PyTorch's GPU kernels put the batch on a grid axis that ends at 65,535.
 
 
 class Rows(NamedTuple):
@@ -32,7 +32,7 @@ class Rows(NamedTuple):
             x[self.at] = values.transpose(1, 2).flatten(0, 1).to(x.dtype)
 
 
-def _rows(starts: list[int], length: int, device: torch.device) -> Rows:
+def rows_from(starts: list[int], length: int, device: torch.device) -> Rows:
     if starts[-1] - starts[0] == (len(starts) - 1) * length:
         return Rows(slice(starts[0], starts[-1] + length), len(starts), length)
     return Rows(
@@ -48,10 +48,10 @@ def groups(edges: list[int], one_query: bool, device: torch.device) -> list[tupl
             by_length[end - start].append(index)
     found = []
     for length, members in by_length.items():
-        for first in range(0, len(members), _MAX_GROUP):
-            some = members[first : first + _MAX_GROUP]
-            keys = _rows([edges[index] for index in some], length, device)
-            found.append((_rows(some, 1, device) if one_query else keys, keys))
+        for first in range(0, len(members), MAX_GROUP):
+            some = members[first : first + MAX_GROUP]
+            keys = rows_from([edges[index] for index in some], length, device)
+            found.append((rows_from(some, 1, device) if one_query else keys, keys))
     return found
 
 

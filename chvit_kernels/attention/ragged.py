@@ -22,6 +22,7 @@ class Tile(NamedTuple):
     rows: tl.tensor  # Not positive in a spare slot.
     sequence_start: tl.tensor
     sequence_length: tl.tensor  # 0 for padding
+    sequence: tl.tensor
 
 
 class Rows(NamedTuple):
@@ -67,7 +68,7 @@ def locate(cu_ptr: tl.tensor, slot: tl.tensor, B: tl.tensor, T: tl.tensor, BLOCK
     end = edge(cu_ptr, span + 1, B, T)
     first = start + (slot - start // BLOCK - span) * BLOCK
     length = tl.where((span >= 1) & (span <= B), end - start, 0)
-    return Tile(first.to(tl.int64), tl.minimum(end - first, BLOCK), start.to(tl.int64), length)
+    return Tile(first.to(tl.int64), tl.minimum(end - first, BLOCK), start.to(tl.int64), length, span - 1)
 
 
 @triton.jit

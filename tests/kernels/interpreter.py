@@ -85,3 +85,22 @@ def mended():
         mock.patch.object(GridExecutor, "__call__", _patching_once(GridExecutor.__call__)),
     ):
         yield
+
+
+def exact_products_in_order():
+    """Float32 products as a GPU computes them: one chain of FMAs for each result.
+
+    NumPy's BLAS rounds a result by its row in the tile. That matters to kernels which count on the same score twice,
+    from tiles that start at different rows. It is slow, so only their tests ask for it.
+    """
+    usual = InterpreterBuilder.create_dot
+
+    def dot(builder, a, b, total, *settings):
+        if a.dtype.scalar != tl.float32:
+            return usual(builder, a, b, total, *settings)
+        result = total.data
+        for column, row in zip(a.data.T.astype(np.float64), b.data, strict=True):
+            result = (np.outer(column, row) + result).astype(np.float32)
+        return TensorHandle(result, tl.float32)
+
+    return mock.patch.object(InterpreterBuilder, "create_dot", dot)

@@ -4,6 +4,7 @@ import torch
 
 from chvit_kernels import tiles
 from chvit_kernels.attention.lengths import Lengths
+from chvit_kernels.axial_attention.layout import Axes
 from chvit_kernels.layer_norm.layout import Saved
 from chvit_kernels.linear.layout import AddNorm
 
@@ -33,6 +34,17 @@ def attention(dtype, size, batches=((56_512, 64),), tf32=False, max_seqlen=1569,
             out, lse = launch.forward(*args)
             launch.backward(out, out, lse, *args)
     torch.backends.cuda.matmul.fp32_precision = "ieee"
+
+
+def axial_attention(dtype, size, batches=((56_512, 64),), extra=1):
+    from chvit_kernels.axial_attention import triton_backend as launch
+
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    for rows, sequences in batches:
+        axes = Axes(_lengths(rows, sequences), _empty(sequences, dtype=torch.int32), None, extra)
+        args = (_empty(rows, 3, 6, size, dtype=dtype), axes, 0.125)
+        out, lse = launch.forward(*args)
+        launch.backward(out, out, lse, *args)
 
 
 def clear_padding():

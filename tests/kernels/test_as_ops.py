@@ -6,6 +6,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from chvit_kernels import add_layer_norm, patch_embed, plan_planes, use_backend, varlen_attention
 from chvit_kernels.attention import cls_attention
+from chvit_kernels.axial_attention import axial_attention
 from chvit_kernels.linear import linear
 from chvit_kernels.mlp import mlp_add_layer_norm
 from chvit_kernels.patch_embed.layout import Planes
@@ -13,9 +14,10 @@ from tests.proof import DEVICE, passes
 
 pytestmark = pytest.mark.kernel
 backends = pytest.mark.parametrize("backend", ["torch", "triton"])
-OPS = ["varlen_attention", "cls_attention", "add_layer_norm", "patch_embed", "linear", "mlp_hidden"]
+OPS = ["varlen_attention", "cls_attention", "add_layer_norm", "patch_embed", "axial_attention", "linear", "mlp_hidden"]
 SHAPES = {
     "varlen_attention": [(7, 3, 1, 16)],
+    "axial_attention": [(9, 3, 1, 16)],
     "cls_attention": [(2, 1, 16), (7, 2, 1, 16)],
     "add_layer_norm": [(5, 16), (5, 16), (16,), (16,)],
     "patch_embed": [(2, 2, 4, 8), (16, 4, 4), (16,), (2, 16), (2, 2, 16), (16,)],
@@ -32,6 +34,7 @@ def layout(device=DEVICE):
 def public(op, edges, planes):
     return {
         "varlen_attention": lambda qkv: varlen_attention(qkv, edges, 4),
+        "axial_attention": lambda qkv: axial_attention(qkv, planes.cu_seqlens(2), 5, 2),
         "cls_attention": lambda q, kv: cls_attention(q, kv, edges),
         "add_layer_norm": lambda *inputs: add_layer_norm(*inputs)[0],
         "patch_embed": lambda images, *weights: patch_embed(images, planes, *weights),
@@ -41,12 +44,13 @@ def public(op, edges, planes):
 
 
 @backends
-@pytest.mark.parametrize("op", OPS[:4])
+@pytest.mark.parametrize("op", OPS[:5])
 def test_opcheck(op, backend):
     inputs = [torch.randn(shape, device=DEVICE, requires_grad=True) for shape in SHAPES[op]]
     edges, planes = layout()
     arguments = {
         "varlen_attention": (*inputs, edges, None, 4, 0.25),
+        "axial_attention": (*inputs, planes.cu_seqlens(2), None, edges.new_full((2,), 2), None, 5, 1, 0.25),
         "cls_attention": (*inputs[::-1], edges, None, 0.25),
         "add_layer_norm": (*inputs, torch.rand(5, device=DEVICE), 1e-6, torch.float32),
         "patch_embed": (*inputs, planes.table, None, None, 2, None),

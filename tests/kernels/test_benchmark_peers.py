@@ -2,8 +2,17 @@
 
 import pytest
 import torch
-from attention_peers import varlen_kernel
+from attention_peers import flex_mask, varlen_kernel
 from compiling import surely_compiled
+from harness import DEVICE
+from torch.nn.attention.flex_attention import create_mask
+
+from tests.kernels.axial_attention.formula import mask
+
+
+def test_flex_attention_gets_the_axial_mask():
+    got = create_mask(flex_mask([13, 9], 4), None, None, 22, 22, DEVICE)[0, 0]
+    assert torch.equal(got.cpu(), torch.block_diag(mask(3, 4, 1), mask(2, 4, 1)))
 
 
 def test_a_compiled_peer_that_runs_eagerly_raises():

@@ -76,6 +76,27 @@ def test_several_blocks_of_each_attention_kernel_share_an_h100s_multiprocessor()
     assert forward >= 2 and dq >= 3 and dkv >= 2
 
 
+@pytest.mark.parametrize(
+    ("arch", "dtype", "size"),
+    cases(
+        [(80, BF16, 64), (90, BF16, 64), (90, FP16, 80), (80, FP32, 32)],
+        ARCHS,
+        [BF16, FP16, FP32],
+        [16, 32, 48, 64, 80, 128],
+    ),
+    ids=str,
+)
+def test_axial_attention(arch, dtype, size):
+    kernels = compiled(launches.axial_attention, arch, dtype, size, BATCHES, 1 if size == 64 else 5)
+    assert len({kernel.hash for kernel in kernels}) == 6, "a change of lengths compiled something again"
+    for kernel in kernels[:6]:
+        assert kernel.fits() and kernel.has_wide_loads() and "atom." not in kernel.ptx, kernel.name
+        assert kernel.uses_tensor_cores() == (dtype != FP32), kernel.name
+        assert ("wgmma" in kernel.ptx) == (arch == 90 and dtype != FP32), kernel.name
+        if (dtype, size) == (BF16, 64):
+            assert kernel.spilled_bytes() == 0 and kernel.narrowest_tile_load() == 16, kernel.name
+
+
 def test_attention_with_tensor_descriptors():
     kernels = compiled(launches.attention, 90, BF16, 64, BATCHES, False, 1569, True)
     assert len({kernel.hash for kernel in kernels}) == 3

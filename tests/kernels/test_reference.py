@@ -6,6 +6,7 @@ from torch.autograd import forward_ad
 
 from chvit_kernels import BackendError, add_layer_norm, mlp, patch_embed, plan_planes, use_backend, varlen_attention
 from chvit_kernels.attention import cls_attention
+from chvit_kernels.axial_attention import axial_attention
 from chvit_kernels.backends import current_backend
 from chvit_kernels.linear import linear, linear_add_layer_norm
 from chvit_kernels.patch_embed.layout import Planes
@@ -24,6 +25,7 @@ def named():
 # Each op as a function of `cu_seqlens`, the plan and its differentiable inputs, with the shapes of those.
 OPS = {
     "varlen_attention": (lambda cu, _, qkv: varlen_attention(qkv, cu, 4, cu_seqlens_host=cu), [(7, 3, 2, 4)]),
+    "axial_attention": (lambda _, planes, qkv: axial_attention(qkv, planes.cu_seqlens(2), 5, 2), [(9, 3, 1, 4)]),
     "cls_attention": (lambda cu, _, q, kv: cls_attention(q, kv, cu, cu_seqlens_host=cu), [(3, 2, 4), (7, 2, 2, 4)]),
     "add_layer_norm": (lambda cu, _, *inputs: add_layer_norm(*inputs)[0], [(3, 4), (3, 4), (4,), (4,)]),
     "patch_embed": (

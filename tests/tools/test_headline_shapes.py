@@ -8,6 +8,7 @@ from workloads import WORKLOADS
 
 from chvit_kernels import use_backend
 from chvit_kernels.attention.reference import attend
+from tests.kernels.axial_attention.formula import axial_attention
 from tests.proof import assert_matches
 
 pytestmark = pytest.mark.kernel
@@ -21,10 +22,16 @@ def each_sequence_alone(qkv):
     return torch.cat([attend(*one.unbind(1), qkv.shape[3] ** -0.5) for one in qkv.split(lengths)])
 
 
+def each_under_its_mask(qkv):
+    counts = planes_of(JUMP16).starts.diff().tolist()
+    return axial_attention(qkv, [(count, JUMP16.patches) for count in counts], 1)
+
+
 @pytest.mark.parametrize(("op", "backend"), KERNELS)
 def test_against_float64(op, backend):
     torch.cuda.empty_cache()  # Other jobs share the GPU.
     function, inputs = case(op, JUMP16, 128 * 49 if ON_GPU else 1)
     kernel = use_backend(backend)(function)
-    formula = each_sequence_alone if op == "varlen_attention" else use_backend("reference")(function)
+    by_sequence = {"varlen_attention": each_sequence_alone, "axial_attention": each_under_its_mask}
+    formula = by_sequence.get(op, use_backend("reference")(function))
     assert_matches(kernel, formula, inputs, [torch.randn_like(kernel(*inputs))])

@@ -1,6 +1,6 @@
 """Multi-head attention, on packed rows and in the official way."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -8,11 +8,20 @@ from torch import Tensor, nn
 
 from chvit.errors import InputError
 from chvit.models.layers.fusing import call_linear, fusable, is_plain
-from chvit.models.layers.sequences import Sequences
+from chvit.models.layers.sequences import Packed, Sequences
 from chvit_kernels.linear import linear
+
+_NEEDS_PLANES = (
+    "this block has axial attention, and was given tokens without their planes; call the model itself or its "
+    'get_intermediate_layers, without a prepare_tokens of your own, or use attention="full"'
+)
 
 
 class Attention(nn.Module):
+    """The layout of the tokens says which keys a query sees. `axial` only refuses tokens that come without one."""
+
+    axial = False
+
     def __init__(
         self, dim: int, num_heads: int, qkv_bias: bool, qk_scale: float | None, attn_drop: float, proj_drop: float
     ) -> None:
@@ -26,11 +35,18 @@ class Attention(nn.Module):
         self.proj = nn.Linear(dim, dim)
         self.proj_drop = nn.Dropout(proj_drop)
 
-    def forward(self, x: Tensor, sequences: Sequences | None = None, first_only: bool = False) -> Any:
-        """`packed`, as the model calls it; or the official call, [B, L, D] -> its output and its attention maps."""
+    def forward(
+        self, x: Tensor, sequences: Sequences | None = None, first_only: bool = False, sees: Tensor | None = None
+    ) -> Any:
+        """`packed`, as the model calls it; or the official call, [B, L, D] -> its output and its attention maps.
+
+        There, bool `sees` [L, L] marks the keys of each query.
+        """
         if sequences is not None:
             return self.packed(x, sequences, first_only)
-        out, maps = self._with_maps(self.qkv(x))
+        if self.axial and sees is None:
+            raise InputError(_NEEDS_PLANES)
+        out, maps = self._with_maps(self.qkv(x), sees)
         return self.proj_drop(self.proj(out)), maps
 
     def packed(self, x: Tensor, sequences: Sequences, first_only: bool) -> Tensor:
@@ -39,6 +55,8 @@ class Attention(nn.Module):
 
     def attend(self, x: Tensor, sequences: Sequences, first_only: bool) -> Tensor:
         """As `packed`, before the projection."""
+        if self.axial and not _is_axial(sequences):
+            raise InputError(_NEEDS_PLANES)
         heads, dim = (self.num_heads, x.shape[1] // self.num_heads), x.shape[1]
         dropout = getattr(self.attn_drop, "p", 0.0) if self.attn_drop.training else 0.0
         if first_only and dropout == 0 and fusable(self.qkv, nn.Linear, needs_bias=False):
@@ -50,11 +68,16 @@ class Attention(nn.Module):
         out = sequences.attend(call_linear(self.qkv, x).unflatten(1, (3, *heads)), self.scale, dropout).flatten(1)
         return sequences.first(out) if first_only else out
 
-    def _with_maps(self, qkv: Tensor) -> tuple[Tensor, Tensor]:
+    def _with_maps(self, qkv: Tensor, sees: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """[..., L, 3D] -> [..., L, D], and the maps [..., H, L, L]."""
         q, k, v = qkv.unflatten(-1, (3, self.num_heads, -1)).transpose(-4, -2).unbind(-3)
-        maps = self.attn_drop((q @ k.mT * self.scale).softmax(-1))
+        scores = q @ k.mT * self.scale
+        maps = self.attn_drop((scores if sees is None else scores.masked_fill(~sees, -torch.inf)).softmax(-1))
         return (maps @ v).transpose(-3, -2).flatten(-2), maps
+
+
+def _is_axial(sequences: Sequences) -> TypeGuard[Packed]:
+    return isinstance(sequences, Packed) and sequences.axial is not None
 
 
 def call_attention(attn: Any, x: Tensor, sequences: Sequences, first_only: bool) -> Tensor:
@@ -67,7 +90,15 @@ def call_attention(attn: Any, x: Tensor, sequences: Sequences, first_only: bool)
         unwatched = is_plain(ours.attn_drop, nn.Dropout) or is_plain(ours.attn_drop, nn.Identity)
         if unwatched and "forward" not in ours.__dict__:
             return attn(x, sequences=sequences, first_only=first_only)
-    outputs = [attn(batch) for batch in sequences.batches(x)]
+    if not _is_axial(sequences):
+        outputs = [attn(batch) for batch in sequences.batches(x)]
+    elif ours is not None and type(ours).forward is Attention.forward and "forward" not in ours.__dict__:
+        outputs = [attn(own, sees=sees) for own, sees in sequences.masked(x)]
+    else:
+        raise InputError(
+            "attn was replaced or has a forward of its own, which would attend to every token; change the layers "
+            'inside it instead, or use attention="full"'
+        )
     rows = torch.cat([(out if isinstance(out, Tensor) else out[0]).flatten(0, 1) for out in outputs])
     rows = F.pad(rows, (0, 0, 0, x.shape[0] - rows.shape[0]))
     return sequences.first(rows) if first_only else rows

@@ -6,9 +6,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from chvit.errors import InputError
 from chvit_kernels import varlen_attention
 from chvit_kernels.attention import cls_attention
+from chvit_kernels.axial_attention import axial_attention
+from chvit_kernels.axial_attention.reference import sees
 from chvit_kernels.runtime import to_device
+
+NO_AXIAL_DROPOUT = 'axial attention has no attention dropout; set attn_drop_rate=0, or use attention="full"'
 
 
 class Sequences(Protocol):
@@ -33,12 +38,34 @@ class Sequences(Protocol):
         """Rows [T, ...] as dense batches [b, L, ...], in order and without the padding."""
 
 
+class Axial(NamedTuple):
+    """Each sequence is `extra` rows, then planes of as many rows as its entry in `patches`, int32 [B]."""
+
+    patches: Tensor
+    patches_host: Tensor
+    extra: int
+
+    @classmethod
+    def equal(cls, images: int, patches: int, extra: int, device: torch.device) -> "Axial":
+        on_device, on_host = (torch.full((images,), patches, dtype=torch.int32, device=at) for at in (device, "cpu"))
+        return cls(on_device, on_host, extra)
+
+    def then(self, other: "Axial") -> "Axial":
+        return Axial(
+            torch.cat([self.patches, other.patches]), torch.cat([self.patches_host, other.patches_host]), self.extra
+        )
+
+
 class Packed(NamedTuple):
-    """One sequence per image, of any lengths, end to end. Rows past the last are padding."""
+    """One sequence per image, of any lengths, end to end. Rows past the last are padding.
+
+    With `axial`, a patch token attends only to the extra rows, to its plane and to its patch in the other planes.
+    """
 
     cu_seqlens: Tensor
     cu_seqlens_host: Tensor
     max_seqlen: int
+    axial: Axial | None = None
 
     @classmethod
     def equal(cls, images: int, length: int, device: torch.device) -> "Packed":
@@ -57,6 +84,13 @@ class Packed(NamedTuple):
         return rows.index_select(0, self.cu_seqlens[:-1])
 
     def attend(self, qkv: Tensor, scale: float, dropout: float) -> Tensor:
+        if self.axial is not None:
+            if dropout:
+                raise InputError(NO_AXIAL_DROPOUT)
+            return axial_attention(
+                qkv, self.cu_seqlens, self.max_seqlen, self.axial.patches, extra=self.axial.extra, scale=scale,
+                cu_seqlens_host=self.cu_seqlens_host, patches_host=self.axial.patches_host,
+            )  # fmt: skip
         return varlen_attention(
             qkv, self.cu_seqlens, self.max_seqlen, scale=scale, dropout=dropout, cu_seqlens_host=self.cu_seqlens_host
         )
@@ -69,6 +103,15 @@ class Packed(NamedTuple):
         if len(set(lengths)) > 1:
             return [part[None] for part in rows[: sum(lengths)].split(lengths)]
         return [rows[: sum(lengths)].unflatten(0, (len(lengths), lengths[0] if lengths else self.max_seqlen))]
+
+    def masked(self, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Each sequence of an axial layout as [1, L, ...], with bool [L, L] of the keys that each query sees."""
+        assert self.axial is not None
+        found, lengths = [], self.cu_seqlens_host.diff().tolist()
+        for own, patches in zip(rows[: sum(lengths)].split(lengths), self.axial.patches_host.tolist(), strict=True):
+            place = torch.arange(len(own), device=rows.device)
+            found.append((own[None], sees(place[:, None], place, patches, self.axial.extra)))
+        return found
 
 
 class Tokens(NamedTuple):
@@ -94,7 +137,7 @@ class Tokens(NamedTuple):
         """
         if len(parts) == 1 and order is None:
             return parts[0]
-        rows, (edges, host_edges, _), sequence_of, _ = parts[0]
+        rows, (edges, host_edges, _, axial), sequence_of, _ = parts[0]
         for part in parts[1:]:
             before, rows = rows.shape[0], torch.cat([rows, part.rows])
             if padded:
@@ -104,9 +147,13 @@ class Tokens(NamedTuple):
             sequence_of = torch.cat([sequence_of, part.sequence_of + sequence_of.shape[0]])
             edges = torch.cat([edges, part.sequences.cu_seqlens[1:] + edges[-1]])
             host_edges = torch.cat([host_edges, part.sequences.cu_seqlens_host[1:] + host_edges[-1]])
+            if axial is not None and part.sequences.axial is not None:
+                axial = axial.then(part.sequences.axial)
         if order is not None:
             sequence_of = sequence_of[to_device(torch.tensor(order, device="cpu").argsort(), rows.device)]
-        return cls(rows, Packed(edges, host_edges, max(part.sequences.max_seqlen for part in parts)), sequence_of)
+        return cls(
+            rows, Packed(edges, host_edges, max(part.sequences.max_seqlen for part in parts), axial), sequence_of
+        )
 
     def by_sequence(self, by_image: Tensor) -> Tensor:
         """[B, ...] in the order of the images, as [B, ...] in that of their sequences."""
