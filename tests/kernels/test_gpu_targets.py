@@ -23,6 +23,7 @@ archs = pytest.mark.parametrize("arch", ARCHS)
 BATCHES = ((56_512, 64), (1, 1), (4_097, 7))
 HEADLINE = [
     (launches.attention, BF16, 64),
+    (launches.axial_attention, BF16, 64),
     (launches.patch_embed, BF16, 16, torch.uint16),
     (launches.linear, BF16, 384),
 ]
