@@ -62,25 +62,22 @@ def time_peer(peer: Peer, lengths: list[int], seconds: float, patches: int | Non
         torch.autograd.grad(peer.run(qkv), qkv, cotangent)
 
     timing = harness.measure(step, seconds)
-    flops = (
-        3.5 * 4 * HEADS * SIZE * sum(pairs_of(length, patches) for length in lengths)
-    )  # Backward counts 2.5 times the forward.
+    pairs = sum(pairs_of(length, patches) for length in lengths)
+    flops = 3.5 * 4 * HEADS * SIZE * pairs  # Backward counts 2.5 times the forward.
     moved = 4 * nbytes  # Read qkv, write out; read qkv, out and its gradient, write qkv's.
     rates = {"TFLOP/s": flops / timing.ms / 1e9, "GB/s": moved / timing.ms / 1e6}
     return {"ms": timing.ms, "spread": timing.spread, **rates, "peak MB": harness.peak_mb(step)}
 
 
 def run_case(report: Report, patch: int, channels: int, ragged: bool, toy: bool) -> dict[str, float]:
-    (lengths, patches), case = (
-        lengths_of(patch, channels, ragged, toy),
-        f"patch {patch}, {'HCS' if ragged else 'dense'}",
-    )
+    lengths, patches = lengths_of(patch, channels, ragged, toy)
+    case = f"patch {patch}, {'HCS' if ragged else 'dense'}"
     rows: list[Row] = []
-    axial = {name: partial(make, patches=patches) for name, make in AXIAL_PEERS.items() if channels >= 8 or toy}
-    for name, make in (PEERS | axial).items():
+    axial = AXIAL_PEERS if channels >= 8 or toy else {}
+    for name in *PEERS, *axial:
         try:
             with warnings.catch_warnings(action="ignore"):
-                peer = make(lengths)
+                peer = axial[name](lengths, patches) if name in axial else PEERS[name](lengths)
                 figures = time_peer(peer, lengths, 0.001 if toy else 0.1, patches if name in axial else None)
                 if name == TORCH_VARLEN:
                     qkv = torch.zeros(sum(lengths), 3, HEADS, SIZE, device=DEVICE, dtype=DTYPE)

@@ -163,11 +163,8 @@ def _trial(qkv: Tensor, axes: Axes, scale: float) -> Trial:
             alone = qkv[rows].double(), _on_host([grid.length], [grid.patches], grid.extra, torch.device("cpu")), scale
             exact = torch_backend.forward(*alone)
             yield from zip((out[rows], lse[:, rows]), exact, strict=True)
-            yield from zip(
-                d_qkv[rows].unbind(1),
-                torch_backend.backward(d_out[rows].double(), *exact, *alone).unbind(1),
-                strict=True,
-            )
+            d_exact = torch_backend.backward(d_out[rows].double(), exact[0], exact[1], *alone)
+            yield from zip(d_qkv[rows].unbind(1), d_exact.unbind(1), strict=True)
 
     return Trial(run, pairs, qkv.dtype)
 

@@ -7,7 +7,7 @@ its exact share of the gradients.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -103,7 +103,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, grid: Gri
         out[:], lse[:] = kernel.forward(q, k, v, scale)
         return
     _extras(out, grid)[:], _extras(lse, grid)[:] = kernel.forward(_extras(q, grid), k, v, scale)
-    in_planes = kernel.forward(*(_plane_batch(x, grid) for x in (q, k, v)), scale)
+    in_planes = kernel.forward(_plane_batch(q, grid), _plane_batch(k, grid), _plane_batch(v, grid), scale)
     plane_out, plane_lse = (x.unflatten(0, (len(q), grid.planes)).transpose(1, 3) for x in in_planes)
     for some in _chunks(q, grid):
         scaled = _dense_copy(_columns(q, grid, some), wide).mul_(scale)
@@ -124,10 +124,10 @@ def _differentiate(saved: tuple[Tensor, ...], grads: list[Tensor], grid: Grid, s
         for grad, whole in zip(grads, kernel.backward(d_out, q, k, v, out, lse, scale), strict=True):
             grad.copy_(whole)
         return
-    own = [_extras(x, grid) for x in (d_out, q, out, lse)]
-    _extras(grads[0], grid)[:], grads[1][:], grads[2][:] = kernel.backward(*own[:2], k, v, *own[2:], scale)
-    backward = _unfused_backward if kernel is dense.CHUNKED else kernel.backward
-    in_planes = backward(*(_plane_batch(x, grid) for x in saved), scale)  # type: ignore[call-arg]
+    own = _extras(d_out, grid), _extras(q, grid), k, v, _extras(out, grid), _extras(lse, grid)
+    _extras(grads[0], grid)[:], grads[1][:], grads[2][:] = kernel.backward(*own, scale)
+    backward: Callable[..., dense.Grads] = _unfused_backward if kernel is dense.CHUNKED else kernel.backward
+    in_planes = backward(*(_plane_batch(x, grid) for x in saved), scale)
     plane_grads = [x.unflatten(0, (len(q), grid.planes)).transpose(1, 3) for x in in_planes]
     of_extras = [_dense_copy(_extras(grad, grid), wide) for grad in grads[1:]]
     for some in _chunks(q, grid):
