@@ -71,6 +71,11 @@ def base_type(annotation: Any) -> Any:
     return get_origin(kind) or kind
 
 
+def _holds_text_pairs(annotation: Any) -> bool:
+    """Its values are names, so 007 and NO stay as they were typed."""
+    return annotation == dict[str, str] | None
+
+
 def convert(name: str, value: Any, annotation: Any) -> Any:
     """`value`, which may be text from a flag or a file, as the field's type.
 
@@ -83,6 +88,11 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
         if kind is list:
             items = value.split(",") if isinstance(value, str) else value
             return [str(item).strip() for item in items if str(item).strip()]
+        if _holds_text_pairs(annotation):
+            items = [value] if isinstance(value, str) else value
+            texts = (pair.split("=") for item in items for pair in item.split(",") if pair.strip())
+            given = value.items() if isinstance(value, Mapping) else texts
+            return {str(key).strip(): str(text).strip() for key, text in given}
         if kind is dict and not isinstance(value, Mapping):
             items = [value] if isinstance(value, str) else value
             pairs = (pair.split("=", 1) for item in items for pair in re.split(r",(?=\s*\w+=)", item))
@@ -93,7 +103,7 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
         plain = os.fspath(value) if isinstance(value, os.PathLike) else value
         plain = float(plain) if kind is int and isinstance(plain, str) else plain  # 1e3 is a whole number
         return validate(plain, strict=isinstance(plain, bool))  # True is no number
-    except (TypeError, ValueError, OverflowError):
+    except (TypeError, ValueError, OverflowError, AttributeError):
         raise InputError(f"{flag(name)} is {value!r}; it must be {_WANTED.get(kind, 'text')}") from None
 
 
@@ -127,7 +137,9 @@ def read_config(path: str | Path, kind: type[Options]) -> dict[str, Any]:
         name = str(key).lower().lstrip("-").replace("-", "_")
         if value is None:
             continue
-        if isinstance(value, dict):
+        if name in specs and _holds_text_pairs(specs[name].type):
+            value = texts[key]
+        elif isinstance(value, dict):
             value = {k: _literal(v) if isinstance(v, str) and v[:1].isdigit() else v for k, v in value.items()}
         elif name in specs or name == "out":
             own = base_type(specs[name].type) if name in specs else str

@@ -19,13 +19,17 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
-def sample_channels(available: Tensor, mode: str | None, generator: torch.Generator | None = None) -> Tensor:
+def sample_channels(
+    available: Tensor, mode: str | None, generator: torch.Generator | None = None, *, max_channels: int | None = None
+) -> Tensor:
     """Draw the channels that each image keeps: bool [B, C] -> bool [B, C].
 
     In every mode an image with c channels keeps m of them, m uniform on 1..c, as a uniform subset. `"batch"` shares
     one draw among images with the same channels, `"sample"` draws for each image, and `"balanced"` stratifies the
     counts so that their total is the same at every step. None keeps all. The draw is made on the host, from `generator`
     or else from PyTorch's global CPU generator.
+
+    With `max_channels`, m goes no higher than that, and None keeps a uniform subset of that size.
     """
     check_mode(mode, "mode")
     if not isinstance(available, Tensor) or available.dtype != torch.bool or available.dim() != 2:
@@ -33,11 +37,13 @@ def sample_channels(available: Tensor, mode: str | None, generator: torch.Genera
             f"{available.dtype} {list(available.shape)}" if isinstance(available, Tensor) else type(available).__name__
         )
         raise InputError(f"available is {got}; it needs a bool tensor [B, C]")
-    if mode is None:
+    if max_channels is not None and (not isinstance(max_channels, int) or max_channels < 1):
+        raise InputError(f"max_channels is {max_channels!r}; it needs a whole number of 1 or more, or None")
+    if mode is None and max_channels is None:
         return available.clone()
     if generator is None and is_traced():
-        return _sample_op(available, mode)
-    return _sample(available, mode, generator)
+        return _sample_op(available, mode, max_channels)
+    return _sample(available, mode, generator, max_channels)
 
 
 def balanced_capacity(images: int, channels: int, complete: bool) -> int:
@@ -50,27 +56,29 @@ def balanced_capacity(images: int, channels: int, complete: bool) -> int:
 @torch.library.custom_op(
     "chvit::sample_channels", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe)
 )
-def _sample_op(available: Tensor, mode: str) -> Tensor:
-    return _sample(available, mode, None)
+def _sample_op(available: Tensor, mode: str | None, most: int | None = None) -> Tensor:
+    return _sample(available, mode, None, most)
 
 
 @_sample_op.register_fake
-def _(available: Tensor, mode: str) -> Tensor:
+def _(available: Tensor, mode: str | None, most: int | None = None) -> Tensor:
     return available.new_empty(available.shape)
 
 
-def _sample(available: Tensor, mode: str, generator: torch.Generator | None) -> Tensor:
+def _sample(available: Tensor, mode: str | None, generator: torch.Generator | None, most: int | None) -> Tensor:
     seed = torch.randint(2**62, (), generator=generator, device="cpu" if generator is None else generator.device)
-    keep = draw(available.cpu().numpy(), mode, np.random.default_rng(int(seed)))
+    keep = draw(available.cpu().numpy(), mode, np.random.default_rng(int(seed)), most)
     return torch.from_numpy(np.ascontiguousarray(keep)).to(available.device)
 
 
-def draw(available: np.ndarray, mode: str, rng: np.random.Generator) -> np.ndarray:
-    has = available.sum(1)
+def draw(available: np.ndarray, mode: str | None, rng: np.random.Generator, most: int | None = None) -> np.ndarray:
+    has = available.sum(1).clip(0, most)
     if not has.all():
         raise InputError(f"image {has.argmin()} has no channel; each image needs at least one")
     draws = 1 if mode == "batch" else len(available)
-    counts = _balanced_counts(has, rng) if mode == "balanced" else (rng.random(draws) * has).astype(int) + 1
+    counts = has
+    if mode is not None:
+        counts = _balanced_counts(has, rng) if mode == "balanced" else (rng.random(draws) * has).astype(int) + 1
     scores = np.where(available, rng.random((draws, available.shape[1])), np.inf)
     return scores.argsort(1).argsort(1) < counts[:, None]
 

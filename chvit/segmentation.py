@@ -11,18 +11,21 @@ from torch import Tensor
 __all__ = ["confusion_counts", "dice", "dice_ce_loss", "iou"]
 
 
-def dice_ce_loss(logits: Tensor, target: Tensor, *, ignore_index: int = -100, dice_weight: float = 0.5) -> Tensor:
+def dice_ce_loss(
+    logits: Tensor, target: Tensor, *, ignore_index: int = -100, dice_weight: float = 0.5, weight: Tensor | None = None
+) -> Tensor:
     """`dice_weight` x (1 - soft Dice) + (1 - `dice_weight`) x cross-entropy, in float32 at least.
 
     Soft Dice is taken per class over the whole batch, then averaged over the classes. Pixels whose target is
-    `ignore_index` count in neither term; a batch with no other pixel has a loss of 0.
+    `ignore_index` count in neither term; a batch with no other pixel has a loss of 0. `weight` [K] multiplies the
+    cross-entropy of each class's pixels.
     """
     if not 0 <= dice_weight <= 1:
         raise ValueError(f"dice_weight is the Dice term's share of the loss, from 0 to 1; got {dice_weight}.")
     target = _class_ids(logits, target, ignore_index)
     log_p = logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
     counted = target != ignore_index
-    cross_entropy = F.nll_loss(log_p, target, ignore_index=ignore_index, reduction="none").sum()
+    cross_entropy = F.nll_loss(log_p, target, weight, ignore_index=ignore_index, reduction="none").sum()
     cross_entropy = cross_entropy / counted.sum().clamp(min=1)
 
     classes = torch.arange(logits.shape[1], device=logits.device)

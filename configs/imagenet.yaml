@@ -8,6 +8,9 @@ cache: false  # decoded, the images would fill hundreds of gigabytes
 flips: horizontal
 rotations: none
 min_area: 0.08
+intensity: 0.1
+embedding_std: 0.02
+weight_std: 0.02
 epochs: 100
 batch_size: 256
 lr: 5.0e-4

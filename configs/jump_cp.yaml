@@ -6,6 +6,10 @@ patch_size: 8
 channel_axis: first
 channel_names: [AGP, DNA, ER, Mito, RNA, HighZBF, LowZBF, Brightfield]
 cache: false  # the files are uncompressed arrays already
+min_area: 0.7
+intensity: 0.1
+embedding_std: 0.02
+weight_std: 0.02
 epochs: 100
 batch_size: 256
 lr: 5.0e-4

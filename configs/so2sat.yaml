@@ -3,6 +3,10 @@ model: hcs_channelvit_small
 hcs: batch
 img_size: 32
 patch_size: 8
+min_area: 0.7
+intensity: 0.1
+embedding_std: 0.02
+weight_std: 0.02
 epochs: 100
 batch_size: 256
 lr: 5.0e-4

@@ -11,6 +11,8 @@ channel_axis: first
 channel_names: [red, green, blue]
 flips: none
 rotations: none
+min_area: 0.7
+intensity: 0.1
 # The poster gives no schedule; this one is chvit's own.
 epochs: 50
 batch_size: 128

@@ -20,6 +20,7 @@ from chvit.errors import InputError, require
 from chvit.files import atomic_write
 from chvit.inference.evaluation import select_rows
 from chvit.inference.runner import ModelLike, Runner
+from chvit.runs.folder import RunFolder
 
 log = logging.getLogger("chvit")
 
@@ -42,11 +43,13 @@ def explain(
     _old_files(out, overwrite)
     runner = Runner(model, manifest, reading_splits(config, config.split))
     trained, patch = runner.model, backbone_of(runner.model).patch_embed.patch_size
+    if trained.segments:
+        raise InputError("a segmentation model shows where it looks by its masks; `chvit predict` gives them")
     if config.target is not None:
         class_ids(trained, config.target, 1)
-    path = None if isinstance(model, torch.nn.Module) else Path(model)
-    folder = path if path is None or path.is_dir() else path.parent if path.name == "model.safetensors" else None
-    groups = _by_label(runner, config, select_rows(runner, reading_splits(config, config.split), folder)[1]())
+    groups = _by_label(
+        runner, config, select_rows(runner, reading_splits(config, config.split), RunFolder.holding(model))[1]()
+    )
     # Without labels, as many rows as there would be with them.
     most = config.per_label * (max(1, len(trained.class_names)) if None in groups else 1)
     sample = {number: label for label, numbers in groups.items() for number in _spread(numbers, most)}
@@ -85,7 +88,7 @@ def _by_label(runner: Runner, config: ExplainConfig, rows: Iterable[Row]) -> dic
     groups: dict[int | None, list[int]] = defaultdict(list)
     for row in rows:
         labelled = column is not None and row.cells[column]
-        groups[ids.get(manifest.text(row, column)) if column is not None and labelled else None].append(row.number)
+        groups[ids.get(manifest.text(row, column)) if column is not None and labelled else None].append(row.place + 1)
     if ids and None in groups:
         if len(groups) > 1:
             log.warning(f"{len(groups.pop(None)):,} row(s) have none of the model's classes, and are left out.")
@@ -113,9 +116,9 @@ def _rows_to_draw(runner: Runner, config: ExplainConfig, groups: dict[int | None
 
 def _maps(runner: Runner, numbers: set[int], config: ExplainConfig) -> Arrays:
     model, target, parts = runner.model, config.target, defaultdict(list)
-    chosen = (row for row in runner.manifest if row.number in numbers)
+    chosen = (row for row in runner.manifest if row.place + 1 in numbers)
     for rows, images, keep in runner.batches(runner.track(chosen, "Drawing", len(numbers))):
-        found = {"rows": torch.tensor([row.number for row in rows]), "images": images, "mask": keep}
+        found = {"rows": torch.tensor([row.place + 1 for row in rows]), "images": images, "mask": keep}
         found["attention"] = cls_attention(model, images, keep)
         if model.class_names:
             found["predicted"] = model(images, keep).argmax(1)
@@ -128,11 +131,11 @@ def _maps(runner: Runner, numbers: set[int], config: ExplainConfig) -> Arrays:
 
 def _summaries(runner: Runner, labels: dict[int, int | None], config: ExplainConfig) -> Arrays:
     model, pairs, peaks = runner.model, torch.zeros(()), torch.zeros(())
-    chosen = (row for row in runner.manifest if row.number in labels)
+    chosen = (row for row in runner.manifest if row.place + 1 in labels)
     for rows, images, keep in runner.batches(runner.track(chosen, "Measuring", len(labels))):
         pairs = pairs + channels.pair_sums(images, keep)
         if model.class_names:
-            given = [labels[row.number] for row in rows]
+            given = [labels[row.place + 1] for row in rows]
             ids = model(images, keep).argmax(1).cpu() if None in given else torch.tensor(given)
             maps = relevance(model, images, ids, keep, plain_gradient=config.plain_gradient)
             peaks = peaks + channels.peak_sums(maps, ids, keep, len(model.class_names))

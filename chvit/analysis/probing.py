@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from chvit.analysis.classifiers import fit_linear, nearest_neighbours
 from chvit.analysis.config import ProbeConfig, reading_splits
-from chvit.data.dataset import natural_order, warn_of_odd_labels
 from chvit.data.splits import SPLITS, TRAIN, VAL, group_split, stratified_split
 from chvit.data.tables.manifest import Manifest
+from chvit.data.targets import natural_order, warn_of_odd_labels
 from chvit.errors import InputError, require
 from chvit.files import atomic_write
 from chvit.inference.runner import ModelLike, Runner
@@ -28,6 +28,7 @@ from chvit.runs.probed import ProbedModel
 from chvit.runs.schedules import default_batch_size
 
 _BLOCKS = 4
+_ALSO_REMEMBERED = ("rename", "coordinates", "blank_outside", "clip")
 
 
 def probe(
@@ -120,7 +121,11 @@ def _accuracy(predicted: Tensor, truth: Tensor) -> float:
 
 def _open_folder(model: ModelLike, out: Path, overwrite: bool) -> RunFolder:
     run = RunFolder(out, overwrite=overwrite)
-    if not isinstance(model, nn.Module) and Path(model).expanduser().resolve() in (out.resolve(), run.model.resolve()):
+    if not isinstance(model, nn.Module) and Path(model).expanduser().resolve() in (
+        out.resolve(),
+        run.model.resolve(),
+        run.best.resolve(),
+    ):
         raise InputError(f"--out {out} holds the model that is to be probed, which would be replaced; name another")
     if run.record.exists() and not overwrite:
         raise InputError(f"{out} already holds a run; pass --overwrite to replace it, or name another --out")
@@ -162,8 +167,8 @@ def _labels_and_splits(manifest: Manifest, config: ProbeConfig) -> tuple[list[st
         raise InputError(f"no row of {manifest.path} is held out, so there is nothing to score; {remedy}")
     for missing in np.setdiff1d(labels, labels[splits == TRAIN]):
         raise InputError(
-            f"{manifest.path}, row {np.argmax(labels == missing) + 1}: its label {classes[missing]!r} is in no "
-            "training row; correct it, or add such rows to training"
+            f"{manifest.path}, row {manifest.number_of(int(np.argmax(labels == missing)))}: its label "
+            f"{classes[missing]!r} is in no training row; correct it, or add such rows to training"
         )
     return classes, torch.from_numpy(labels), splits
 
@@ -172,15 +177,17 @@ def _probed_model(runner: Runner, config: ProbeConfig, classes: list[str]) -> Pr
     source = runner.model
     assert config.blocks
     reading = source.reading | {"label": config.label, "flat_fields": runner.manifest.flat_fields}
-    for name in ("channel_names", "channel_axis", "stack", "nodata", "rgb", "x_column", "y_column"):
+    for name in ("channel_names", "channel_axis", "stack", "nodata", "rgb", "x_column", "y_column", *_ALSO_REMEMBERED):
         if (value := getattr(config, name)) is not None:
             reading[name] = str(value) if name == "nodata" else value  # JSON has no NaN
+    if runner.normalisation.by is not None:
+        reading["normalize_by"] = runner.normalisation.by
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(config.seed)
         backbone = source.backbone
         if config.random_weights:
             backbone = type(backbone).from_config(backbone.config)
-        settings = asdict(source.statistics), asdict(runner.framing), classes, reading
+        settings = asdict(runner.normalisation.of_first_row()), asdict(runner.framing), classes, reading
         return ProbedModel(backbone, source.channel_names, *settings, blocks=config.blocks)
 
 
@@ -197,7 +204,7 @@ def _features(runner: Runner, model: ProbedModel, splits: np.ndarray) -> dict[in
                         f"the features of row {row.number} are NaN or infinite; check the model's weights, and that "
                         f"{row.files[0].source} has the range of its training images"
                     )
-                split = int(splits[row.number - 1])
+                split = int(splits[row.place])
                 features[split][filled[split]] = own
                 filled[split] += 1
     return features

@@ -25,7 +25,7 @@ def _about() -> None:
 app.command("cache")(cache_command)
 app.command("demo")(demo_command)
 app.command("doctor")(doctor_command)
-for _name in "train", "pretrain", "probe", "eval", "predict", "embed", "explain":
+for _name in "train", "pretrain", "probe", "eval", "predict", "embed", "measure", "explain":
     app.command(_name)(getattr(commands, f"{_name}_command"))
 
 

@@ -21,8 +21,10 @@ from chvit.cli.options import (
     given,
     options_of,
 )
-from chvit.inference import embed, evaluate, predict
-from chvit.inference.config import EmbedConfig, EvalConfig, PredictConfig
+from chvit.inference import embed, evaluate, measure, predict
+from chvit.inference.config import EmbedConfig, EvalConfig, MeasureConfig, PredictConfig
+from chvit.inference.outputs import MAP_SUFFIXES
+from chvit.inference.processes import Team
 from chvit.options import Options
 from chvit.training.config import TrainConfig
 from chvit.training.pretraining import PretrainConfig, pretrain
@@ -46,18 +48,34 @@ def _run_command(function: Callable[..., Any], kind: type[Options], description:
 
 def _table_command(function: Callable[..., int], kind: type[Options], description: str) -> Callable[..., None]:
     def command(model: Model, manifest: Manifest, out: TableOut, **options: Any) -> None:
-        print(f"Wrote {function(model, manifest, out, **given(**options)):,} row(s) to {out}.")
+        rows = function(model, manifest, out, **given(**options))
+        if rows or not Team.find(options["devices"]).is_launched:  # One of a launcher's processes writes the file.
+            print(f"Wrote the map {out}." if out.suffix.lower() in MAP_SUFFIXES else f"Wrote {rows:,} row(s) to {out}.")
 
     command.__doc__ = description
     return options_of(kind)(command)
 
 
 train_command = _run_command(train, TrainConfig, "Train a model on the labels or the masks of a manifest.")
-pretrain_command = _run_command(pretrain, PretrainConfig, "Train a model without labels, by DINO.")
+pretrain_command = _run_command(pretrain, PretrainConfig, "Train a model without labels, by DINO or by masking.")
 embed_command = _table_command(
     embed, EmbedConfig, "Write the features of each row of a manifest, as pycytominer reads them."
 )
-predict_command = _table_command(predict, PredictConfig, "Write the class, or the mask, of each row of a manifest.")
+predict_command = _table_command(
+    predict, PredictConfig, "Write the prediction for each row of a manifest, or the map of a scene."
+)
+
+
+@options_of(MeasureConfig)
+def measure_command(
+    manifest: Manifest,
+    out: Annotated[Path, typer.Option("--out", metavar="FILE", help="A .json file, for --statistics.")],
+    **options: Any,
+) -> None:
+    """Measure the pixel statistics of each channel once, so that features stay comparable."""
+    groups = measure(manifest, out, **given(**options))
+    whose = "all rows" if list(groups) == [""] else f"{len(groups):,} group(s)"
+    print(f"Wrote the statistics of {whose} to {out}.")
 
 
 @options_of(ProbeConfig)
@@ -103,19 +121,18 @@ def eval_command(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Score a model: accuracy or Dice, overall, by class and by combination of channels."""
+    """Score a model: overall, by class and by combination of channels."""
     result = evaluate(model, manifest, out, **given(**options))
     print(json.dumps(result, indent=2) if as_json else _report(result))
 
 
 def _report(result: dict[str, Any]) -> str:
-    scores = [name for name in ("accuracy", "balanced_accuracy", "dice", "iou") if name in result]
+    scores = [name for name, value in result.items() if isinstance(value, float)]
     classes = [{"class": name, **row} for name, row in result["classes"].items()]
     parts = [
         f"{result['images']:,} image(s) of split {result['split']}, with {', '.join(result['channels'])}",
         "  ".join(f"{name.replace('_', ' ')} {_cell(result[name])}" for name in scores),
-        "",
-        _table(classes),
+        *(["", _table(classes)] if classes else []),
     ]
     if subsets := result.get("subsets"):
         which = "a sample of the combinations" if subsets["sampled"] else "every combination"

@@ -44,6 +44,13 @@ class PlaneGroup(NamedTuple):
         return planes
 
 
+class Drawn(NamedTuple):
+    """bool [B, C] of the planes that sampling has drawn, and how many they are padded to."""
+
+    keep: Tensor
+    capacity: int
+
+
 class _Slice(NamedTuple):
     """Where a tensor lies in a batch's bytes."""
 
@@ -80,13 +87,15 @@ def uniform(seeds: np.ndarray, stream: int, count: int) -> np.ndarray:
 class Batch:
     """`keep` is bool [B, C], the planes that are here; it stays on the host, where a model plans its layout.
 
-    `targets` are class ids, [B] or [B, H, W]; `seeds` give each image its random numbers; `share` is this batch's
-    fraction of the images of its optimiser step. The planes lie in one block of bytes from `allocate`, so that they
-    cross to another process, and to the device, in one piece.
+    `targets` are class ids, [B] or [B, H, W], or values [B, K]; `seeds` give each image its random numbers;
+    `share` is this batch's fraction of the images of its optimiser step. The planes lie in one block of bytes from
+    `allocate`, so that they cross to another process, and to the device, in one piece.
 
     For a step of one form, planes of one kind are padded to `capacity`, and `gaps` gives them `nodata` and `boxes`
     even where this batch needs none.
     """
+
+    drawn: Drawn | None = None  # where it holds more planes than those
 
     def __init__(
         self,

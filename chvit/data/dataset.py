@@ -3,26 +3,29 @@
 import hashlib
 import logging
 import math
-import re
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from chvit.data import statistics
 from chvit.data.channels import ChannelMatcher
 from chvit.data.images.axes import ReadOptions
+from chvit.data.images.objects import number_at
 from chvit.data.limits import MAX_MASK_CLASSES
 from chvit.data.masks import MaskCoding, check_mask_size
 from chvit.data.progress import track
 from chvit.data.recent import Request
 from chvit.data.splits import SPLITS, TRAIN
 from chvit.data.store import Decoded, PixelStore
-from chvit.data.tables.manifest import ImageFile, Manifest, Row
+from chvit.data.tables.manifest import Manifest, Row
 from chvit.data.tables.paths import fold
-from chvit.data.windows import Framing, Window, check_centre
+from chvit.data.tables.row_files import ImageFile
+from chvit.data.targets import TargetReader, Targets
+from chvit.data.windows import Framing, Window, check_centre, part_of
 from chvit.errors import InputError
 
 log = logging.getLogger("chvit")
@@ -30,31 +33,22 @@ log = logging.getLogger("chvit")
 _USUAL_MASK_CLASSES = 20
 
 
-def natural_order(text: str) -> tuple[list[Any], str]:
-    """A sort key that puts 2 before 10."""
-    return [(len(p), p) if i % 2 else p.casefold() for i, p in enumerate(re.split(r"(\d+)", text))], text
+class _Image(NamedTuple):
+    """The files of one or more rows, their entries in the store (-1 for none), and the first of those rows."""
 
-
-def warn_of_odd_labels(classes: Sequence[str], rows: int) -> None:
-    spellings: dict[str, list[str]] = {}
-    for name in classes:
-        spellings.setdefault(fold(name), []).append(name)
-    if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
-        log.warning(f"Some labels differ only in letter case, and are separate classes: {'; '.join(alike[:10])}.")
-    numbers = [name for name in classes if re.fullmatch(r"[+-]?\d*[.,]?\d+(e[+-]?\d+)?", name, re.IGNORECASE)]
-    fractions = [name for name in numbers if not re.fullmatch(r"[+-]?\d+([.,]0+)?", name)]
-    if len(numbers) == len(classes) > 10 and (fractions or 2 * len(classes) > rows):
-        log.warning(
-            f"The labels look like measurements: {len(classes):,} different numbers in {rows:,} rows, such as "
-            f"{(fractions or numbers)[0]}. Each becomes a class of its own; bin them if that is not what you want."
-        )
+    files: tuple[ImageFile, ...]
+    entries: list[int]
+    mask: int
+    objects: int
+    number: int
+    line: int | None
 
 
 class ImageSet:
     """Every row of a manifest. Building it reads every file once, so that a bad one stops a run before it starts.
 
     Rows that name the same files, as the cells of one field do, share one image. `label` and `group` are column
-    names; `masks` asks for the `mask` column.
+    names, and `task` says what the label is. `masks` asks for the `mask` column, and `blank` for cells alone.
     """
 
     def __init__(
@@ -65,14 +59,19 @@ class ImageSet:
         matcher: ChannelMatcher | None = None,
         options: ReadOptions | None = None,
         label: str | None = None,
+        task: str = "classify",
         group: Sequence[str] = (),
         masks: MaskCoding | None = None,
+        blank: bool = False,
         workers: int | None = None,
         show_progress: bool = False,
     ) -> None:
         self.store, self.masks = store, masks
         matcher, options = matcher or ChannelMatcher(), options or ReadOptions()
-        requests, images = self._read_rows(manifest, matcher, options, label, group)
+        self.boxes: np.ndarray | None = None  # see `cut_into`
+        targets = None if label is None else TargetReader(manifest, label, task)
+        requests, images = self._read_rows(manifest, matcher, options, targets, group)
+        self.classes, self.labels, self.values = Targets([]) if targets is None else targets.finish()
         decoded: list[Decoded] = []
         filling = store.fill(list(requests), workers)
         for first_row in track(requests.values(), "Reading images", len(requests), show_progress):
@@ -83,6 +82,7 @@ class ImageSet:
         if masks is not None:
             self._index_masks(manifest, masks, images, list(requests))
         self._check_centres(manifest)
+        self._index_objects(manifest, images, list(requests), blank)
         self.table_digest = manifest.digest()
         self._checksums = np.array([item.checksum for item in decoded], np.uint32)
 
@@ -90,57 +90,59 @@ class ImageSet:
         return len(self._image)
 
     def _read_rows(
-        self, manifest: Manifest, matcher: ChannelMatcher, options: ReadOptions, label: str | None, group: Sequence[str]
-    ) -> tuple[dict[Request, tuple[int, int, int | None]], list[Any]]:
-        """Returns each file's (entry, row, line), and each image's (files, entries, mask entry, row, line)."""
-        label_column = None if label is None else manifest.column(label, "--label")
+        self,
+        manifest: Manifest,
+        matcher: ChannelMatcher,
+        options: ReadOptions,
+        targets: TargetReader | None,
+        group: Sequence[str],
+    ) -> tuple[dict[Request, tuple[int, int, int | None]], list[_Image]]:
+        """Returns each file's entry with its first row and line, and the images."""
         group_columns = [manifest.column(name, "--group") for name in group]
         requests: dict[Request, tuple[int, int, int | None]] = {}
-        image_ids: dict[tuple[Any, ...], int] = {}
-        images: list[tuple[tuple[ImageFile, ...], list[int], int, int, int | None]] = []
-        classes: dict[str, int] = {}
+        image_ids: dict[tuple[object, ...], int] = {}
+        images: list[_Image] = []
         group_ids: dict[tuple[str, ...], int] = {}
-        image, labels, groups, splits, centres = array("i"), array("i"), array("i"), array("b"), array("f")
+        image, groups, splits, centres, objects = array("i"), array("i"), array("b"), array("f"), array("i")
 
-        def entry(request: Request, row: Row) -> int:
-            return requests.setdefault(request, (len(requests), row.number, row.line))[0]
+        def entry(request: Request | None, row: Row) -> int:
+            return -1 if request is None else requests.setdefault(request, (len(requests), row.number, row.line))[0]
 
         for row in manifest:
             try:
                 mask = None if self.masks is None else manifest.mask(row)
-                if label_column is not None:
-                    labels.append(classes.setdefault(manifest.text(row, label_column), len(classes)))
+                if targets is not None:
+                    targets.add(row)
                 if group_columns:
                     key = tuple(manifest.text(row, column) for column in group_columns)
                     groups.append(group_ids.setdefault(key, len(group_ids)))
             except InputError:
                 with manifest.blame(row.number, row.line):
                     raise
-            image.append(image_ids.setdefault((row.files, mask), len(images)))
+            image.append(image_ids.setdefault((row.files, mask, row.cell and row.cell.source), len(images)))
             if image[-1] == len(images):
                 entries = [entry((file.source, matcher.options_for(file, options)), row) for file in row.files]
-                mask_entry = -1 if mask is None else entry((mask, ReadOptions(legacy=options.legacy)), row)
-                images.append((row.files, entries, mask_entry, row.number, row.line))
+                labels = row.cell and (row.cell.source, ReadOptions())
+                images.append(_Image(row.files, entries, entry(mask, row), entry(labels, row), row.number, row.line))
             splits.append(SPLITS.index(row.split or "train"))
             centres.extend(row.centre or ())
+            if row.cell is not None:
+                objects.append(row.cell.number or 0)
 
-        self.classes = sorted(classes, key=natural_order)
-        warn_of_odd_labels(self.classes, len(image))
-        rank = {name: i for i, name in enumerate(self.classes)}
-        self.labels = np.array([rank[name] for name in classes], np.int32)[np.asarray(labels)] if classes else None
         self.groups = np.asarray(groups) if group_columns else None
         self.splits = np.asarray(splits)  # all TRAIN without a `split` column, until the caller chooses
         self._image = np.asarray(image)
-        self._centres = np.asarray(centres).reshape(-1, 2) if manifest.has_centres else None
+        self.centres = np.asarray(centres).reshape(-1, 2) if manifest.has_centres else None
+        self._objects: np.ndarray | None = np.asarray(objects) if manifest.has_objects else None
         return requests, images
 
     def _index_planes(
-        self, manifest: Manifest, matcher: ChannelMatcher, images: list[Any], decoded: list[Decoded]
+        self, manifest: Manifest, matcher: ChannelMatcher, images: list[_Image], decoded: list[Decoded]
     ) -> None:
         starts, planes, sizes = array("q", [0]), array("i"), array("i")
         depths: dict[int, dict[str, str]] = {}
         dtypes: set[str] = set()
-        for files, entries, _, number, line in images:
+        for files, entries, _, _, number, line in images:
             infos = [decoded[entry].info for entry in entries]
             with manifest.blame(number, line):
                 for channel, file, plane in matcher.match(files, infos):
@@ -162,13 +164,15 @@ class ImageSet:
         # For each channel, a file of each number type that it comes in.
         self.pixel_types = [depths.get(channel, {}) for channel in range(len(self.channels))]
 
-    def _index_masks(self, manifest: Manifest, masks: MaskCoding, images: list[Any], requests: list[Request]) -> None:
+    def _index_masks(
+        self, manifest: Manifest, masks: MaskCoding, images: list[_Image], requests: list[Request]
+    ) -> None:
         values: set[int] = set()
-        for size, (files, _, entry, number, line) in zip(self._sizes.tolist(), images, strict=True):
+        for size, (files, _, entry, _, number, line) in zip(self._sizes.tolist(), images, strict=True):
             mask, source = self.store.pixels(entry)[0], requests[entry][0]
             with manifest.blame(number, line):
-                check_mask_size(mask, size, source, files[0].source)
-                values |= masks.present(mask)
+                check_mask_size(mask.shape, size, source, files[0].source)
+                values |= masks.counts(mask).keys()
                 if len(values) > MAX_MASK_CLASSES:
                     raise InputError(
                         f"{source} brings the masks past the limit of {MAX_MASK_CLASSES} classes; if its values "
@@ -180,28 +184,52 @@ class ImageSet:
             )
         self.masks = replace(masks, values=sorted(values))
         self.classes = [str(value) for value in sorted(values)]
-        self._mask_entries = np.array([image[2] for image in images])
+        self._mask_entries = np.array([image.mask for image in images])
 
     def _check_centres(self, manifest: Manifest) -> None:
-        if self._centres is None:
+        if self.centres is None:
             return
         sizes = self.sizes(np.arange(len(self)))
-        outside = ((self._centres < -0.5) | (self._centres > sizes[:, ::-1])).any(1)
+        outside = ((self.centres < -0.5) | (self.centres > sizes[:, ::-1])).any(1)
         for row in manifest if outside.any() else ():
             with manifest.blame(row.number, row.line):
-                height, width = sizes[row.number - 1]
+                height, width = sizes[row.place]
                 check_centre(row.centre, height, width, row.files[0].source)
+
+    def _index_objects(self, manifest: Manifest, images: list[_Image], requests: list[Request], blank: bool) -> None:
+        if self._objects is None or self.centres is None:
+            return
+        for size, image in zip(self._sizes.tolist(), images, strict=True):
+            with manifest.blame(image.number, image.line):
+                own = self.store.pixels(image.objects).shape[1:]
+                check_mask_size(own, size, requests[image.objects][0], image.files[0].source)
+        self._object_entries = np.array([image.objects for image in images])
+        for row in manifest if blank and not self._objects.all() else ():
+            if row.cell and row.centre and not row.cell.number:
+                with manifest.blame(row.number, row.line):
+                    labels = self.store.pixels(self._object_entries[self._image[row.place]])[0]
+                    self._objects[row.place] = number_at(labels, row.centre, row.cell.source)
+        self._objects = self._objects if blank else None
+
+    def cut_into(self, boxes: np.ndarray | None) -> None:
+        """Make a row of each box [n, 4] of the only image: top, left, height and width. None makes it one row again."""
+        rows = 1 if boxes is None else len(boxes)
+        self.boxes, self._image, self.splits = boxes, np.zeros(rows, np.int32), np.zeros(rows, np.int8)
+
+    @property
+    def image_count(self) -> int:
+        return len(self._sizes)
 
     @property
     def has_centres(self) -> bool:
-        return self._centres is not None
+        return self.centres is not None
 
     def rows_of(self, split: int) -> np.ndarray:
         return np.flatnonzero(self.splits == split)
 
     def sizes(self, rows: np.ndarray) -> np.ndarray:
         """[len(rows), 2]: height and width of each row's image."""
-        return self._sizes[self._image[rows]]
+        return self._sizes[self._image[rows]] if self.boxes is None else self.boxes[rows, 2:]
 
     def available(self, rows: np.ndarray) -> np.ndarray:
         """bool [len(rows), C]: the channels that each row has."""
@@ -213,35 +241,55 @@ class ImageSet:
     def survey(self, framing: Framing) -> tuple[set[int], set[str], bool]:
         """The sides of the rows' windows, their number types, and whether any may lack pixels: no-data, or an edge."""
         side, gaps = framing.img_size, not np.isnan(self._nodata[self._planes[:, 1]]).all()
-        if self._centres is not None:
+        sizes = self._sizes if self.boxes is None else self.boxes[:, 2:]
+        if self.centres is not None:
             side = framing.crop_size or side
-            corners = np.floor(self._centres[:, ::-1].astype(np.float64) + 0.5) - side // 2
+            corners = np.floor(self.centres[:, ::-1].astype(np.float64) + 0.5) - side // 2
             sides, over = {side}, (corners < 0) | (corners + side > self._sizes[self._image])
         elif framing.fit == "crop":
-            sides, over = {side}, self._sizes < side
+            sides, over = {side}, sizes < side
         else:
-            sides, over = set(self._sizes.min(1).tolist()), np.zeros(1, bool)
+            sides, over = set(sizes.min(1).tolist()), np.zeros(1, bool)
         return sides, set(self._dtypes), gaps or bool(over.any())
 
     def window(
         self, row: int, framing: Framing, keep: Sequence[bool] | None = None, shift: tuple[float, float] | None = None
     ) -> Window:
         """Views of the row's planes that `keep` marks. The others are not touched."""
-        image = self._image[row]
+        image, box = self._image[row], None if self.boxes is None else self.boxes[row].tolist()
         planes, current, pixels, nodata = [], -1, np.empty(0), None
         for channel, entry, plane in self._planes[self._starts[image] : self._starts[image + 1]].tolist():
             if keep is None or keep[channel]:
                 if entry != current:
                     current, pixels, value = entry, self.store.pixels(entry), float(self._nodata[entry])
                     nodata = None if math.isnan(value) else value
-                planes.append((channel, pixels[plane], nodata))
-        height, width = self._sizes[image].tolist()
-        centre = None if self._centres is None else tuple(self._centres[row].tolist())
-        return Window(planes, *framing.place(height, width, centre, shift))
+                planes.append((channel, part_of(pixels[plane], box), nodata))
+        height, width = self._sizes[image].tolist() if box is None else box[2:]
+        centre = None if self.centres is None else tuple(self.centres[row].tolist())
+        window = Window(planes, *framing.place(height, width, centre, shift))
+        if self._objects is None:
+            return window
+        return window.blanked(self.store.pixels(self._object_entries[image])[0], self._objects[row])
+
+    def mask(self, row: int) -> np.ndarray:
+        """The values of the row's mask file."""
+        whole = self.store.pixels(self._mask_entries[self._image[row]])[0]
+        return part_of(whole, None if self.boxes is None else self.boxes[row].tolist())
 
     def mask_ids(self, row: int, window: Window) -> np.ndarray:
         assert self.masks is not None
-        return self.masks.window_ids(self.store.pixels(self._mask_entries[self._image[row]])[0], window)
+        return self.masks.window_ids(self.mask(row), window)
+
+    def class_sizes(self, rows: np.ndarray) -> np.ndarray:
+        """[K]: how many of these rows have each class; for masks, how many pixels of their images."""
+        if self.masks is not None:
+            distinct = rows if self.boxes is not None else rows[np.unique(self._image[rows], return_index=True)[1]]
+            counts = sum((self.masks.counts(self.mask(row)) for row in distinct), Counter[int]())
+            return np.array([counts[value] for value in self.masks.values])
+        if self.values is not None:
+            return np.count_nonzero(self.values[rows], axis=0)
+        assert self.labels is not None
+        return np.bincount(self.labels[rows], minlength=len(self.classes))
 
     def measure(self, framing: Framing, clip: float | None) -> statistics.PixelStatistics:
         """Statistics of the training split: of its crops where rows have centres, else of its whole images."""
@@ -263,6 +311,7 @@ class ImageSet:
     def fingerprint(self) -> str:
         """A hash of all that training sees. Where the files lie, and the table's other columns, do not count."""
         state = hashlib.sha256(repr(([fold(name) for name in self.channels], self.classes)).encode())
-        for part in (self._image, self._planes, self._sizes, self._checksums, self.splits, self.labels, self._centres):
+        parts = self._image, self._planes, self._sizes, self._checksums, self.splits, self.labels, self.centres
+        for part in (*parts, self.values, self.boxes, self._objects):
             state.update(b"" if part is None else part.tobytes())
         return state.hexdigest()

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from chvit.data.augment import Augmentation
-from chvit.data.batch import Batch, fresh_memory, uniform
+from chvit.data.batch import Batch, Drawn, fresh_memory, uniform
 from chvit.data.dataset import ImageSet
 from chvit.data.windows import Framing
 from chvit.errors import InputError
@@ -83,6 +83,8 @@ def make_batch(
     targets = None
     if images.masks is not None:
         targets = torch.from_numpy(np.stack([images.mask_ids(r, w) for r, w in zip(rows, windows, strict=True)]))
+    elif images.values is not None:
+        targets = torch.from_numpy(images.values[rows]).float()
     elif images.labels is not None:
         targets = torch.from_numpy(images.labels[rows]).long()
     if turns is not None:
@@ -95,7 +97,8 @@ class TrainingBatches:
     """Item `step * accumulate + i` is this rank's i-th part of that optimiser step.
 
     An epoch shows each of `rows` `repeats` times, less the few that would not fill a last batch. With `padded`, a
-    part's planes are padded to `capacity`. `turning` flips and turns the planes as they are copied.
+    part's planes are padded to `capacity`. `turning` flips and turns the planes as they are copied. With
+    `reads_undrawn`, a batch also has the planes that sampling left out, and says which were `drawn`.
     """
 
     images: ImageSet
@@ -111,6 +114,8 @@ class TrainingBatches:
     padded: bool = False
     gaps: bool = False
     turning: Augmentation | None = None
+    max_channels: int | None = None
+    reads_undrawn: bool = False
     allocate: Callable[[int], Tensor] = fresh_memory
 
     @property
@@ -120,19 +125,21 @@ class TrainingBatches:
     @cached_property
     def _counts(self) -> tuple[float, float, int]:
         """The mean and standard deviation of the channels that a row has, and the most."""
-        counts = self.images.channel_counts(self.rows)
+        counts = self.images.channel_counts(self.rows).clip(0, self.max_channels)
         return float(counts.mean()), float(counts.std()), int(counts.max())
 
-    def capacity(self, images: int, planes: int) -> int:
+    def capacity(self, images: int, planes: int, sampled: bool = True) -> int:
         """What a part of `images` images and `planes` planes is padded to: the same in all but very few steps.
 
         Where rows differ in their channels, it lies five standard deviations above the mean, since the worst case could
         be several times the work. A part that has more gets the worst case.
         """
         (mean, spread, most), parts = self._counts, self.world_size * self.accumulate
-        if self.hcs is not None:
+        if sampled := sampled and self.hcs is not None:
             mean, spread = (mean + 1) / 2, spread / 2
-        exact = not spread and (self.hcs is None or self.batch_size % (2 * parts) == 0)
+        elif self.hcs is not None and spread:  # Parts are dealt by their drawn planes, so these vary more.
+            spread *= math.sqrt(parts)
+        exact = not spread and (not sampled or self.batch_size % (2 * parts) == 0)
         usual = math.ceil(images * (mean + 5 * spread / math.sqrt(self.batch_size))) + (0 if exact else most)
         return usual if planes <= usual <= images * most else images * most
 
@@ -143,19 +150,29 @@ class TrainingBatches:
         rows = self.rows[order[offset * self.batch_size : (offset + 1) * self.batch_size] % len(self.rows)]
         rng = np.random.default_rng([self.seed, 3, step])
         seeds = rng.integers(2**64, size=len(rows), dtype=np.uint64)
-        keep = self.images.available(rows)
-        if self.hcs is not None:
+
+        def sample(among: np.ndarray, mode: str | None) -> np.ndarray:
+            if mode is None and self.max_channels is None:
+                return among
             generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
-            keep = sample_channels(torch.from_numpy(keep), self.hcs, generator).numpy()  # type: ignore[arg-type]
-        mine = deal(keep.sum(1), self.world_size * self.accumulate)[part * self.world_size + self.rank]
+            return sample_channels(torch.from_numpy(among), mode, generator, max_channels=self.max_channels).numpy()
+
+        keep = sample(self.images.available(rows), None if self.reads_undrawn else self.hcs)
+        drawn = sample(keep, self.hcs) if self.reads_undrawn else keep
+        mine = deal(drawn.sum(1), self.world_size * self.accumulate)[part * self.world_size + self.rank]
         share = len(mine) / len(rows)
-        rows, keep, seeds = rows[mine], keep[mine], seeds[mine]
-        return make_batch(
+        rows, keep, drawn, seeds = rows[mine], keep[mine], drawn[mine], seeds[mine]
+        batch = make_batch(
             self.images, rows, self.framing, keep, seeds, share, self.allocate,
             turns=None if self.turning is None else self.turning.turns(seeds),
-            capacity=self.capacity(len(rows), int(keep.sum())) if self.padded else 0,
+            capacity=self.capacity(len(rows), int(keep.sum()), not self.reads_undrawn) if self.padded else 0,
             gaps=self.gaps,
         )  # fmt: skip
+        if self.reads_undrawn:
+            batch.drawn = Drawn(
+                torch.from_numpy(drawn), self.capacity(len(rows), int(drawn.sum())) if self.padded else 0
+            )
+        return batch
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """From the values in mask files to class ids."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from chvit.data.images.values import NO_LABEL
 from chvit.data.windows import Window
 from chvit.errors import InputError
 
+_COUNTED_AT_ONCE = 1 << 24  # pixels
+
 
 @dataclass(frozen=True)
 class MaskCoding:
@@ -19,14 +22,22 @@ class MaskCoding:
     binary: bool = False
     ignore: int | None = None
 
-    def present(self, mask: np.ndarray) -> set[int]:
-        """The values that count in a mask."""
-        found = set(np.unique(mask).tolist()) - {self.ignore, NO_LABEL}
-        if (least := min(found, default=0)) < 0:
-            raise InputError(
-                f"the mask has the value {least}; if it marks pixels without a label, pass --ignore-value {least}"
-            )
-        return {min(value, 1) for value in found} if self.binary else found
+    def counts(self, mask: np.ndarray) -> Counter[int]:
+        """The values that count in a mask, and their pixels."""
+        found: Counter[int] = Counter()
+        lines = max(1, _COUNTED_AT_ONCE // mask.shape[1])
+        for top in range(0, mask.shape[0], lines):
+            values, pixels = np.unique(mask[top : top + lines, :], return_counts=True)
+            for value, count in zip(values.tolist(), pixels.tolist(), strict=True):
+                if value in (self.ignore, NO_LABEL):
+                    continue
+                if value < 0:
+                    raise InputError(
+                        f"the mask has the value {value}; if it marks pixels without a label, "
+                        f"pass --ignore-value {value}"
+                    )
+                found[min(value, 1) if self.binary else value] += count
+        return found
 
     def class_ids(self, mask: np.ndarray) -> np.ndarray:
         """int16 ids of the same shape, IGNORE where the mask is `ignore` or has no data."""
@@ -48,9 +59,9 @@ class MaskCoding:
         return ids
 
 
-def check_mask_size(mask: np.ndarray, shape: Sequence[int], mask_file: object, image_file: object) -> None:
-    if mask.shape != tuple(shape):
+def check_mask_size(own: Sequence[int], shape: Sequence[int], mask_file: object, image_file: object) -> None:
+    if tuple(own) != tuple(shape):
         raise InputError(
-            f"the mask {mask_file} is {mask.shape[1]} x {mask.shape[0]} pixels and {image_file} is "
+            f"the mask {mask_file} is {own[1]} x {own[0]} pixels and {image_file} is "
             f"{shape[1]} x {shape[0]}; they must be of one size"
         )

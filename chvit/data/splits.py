@@ -5,7 +5,8 @@ import numpy as np
 from chvit.errors import InputError
 
 SPLITS = ("train", "val", "test")
-TRAIN, VAL, TEST = range(3)
+STORED_SPLITS = (*SPLITS, "unused")  # A run leaves out the rows whose crops touch those that it validates on.
+TRAIN, VAL, TEST, UNUSED = range(4)
 _SPELLINGS = {"training": "train", "valid": "val", "validate": "val", "validation": "val", "testing": "test"}
 
 

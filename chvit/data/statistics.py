@@ -17,6 +17,7 @@ MAX_ROWS = 4096  # per channel; a larger training split is sampled
 _FLAT = 1e-4  # of the channel's spread; below it a plane's own spread is rounding error
 _PIXELS_PER_PLANE = 1 << 18
 _PIXELS_FOR_PERCENTILES = 1 << 21
+_PIXELS_READ = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,21 @@ def measure(
     return PixelStatistics(mean.tolist(), np.where(flat, 1.0, std).tolist(), *bounds)
 
 
+def _sample(window: Window, plane: np.ndarray) -> np.ndarray:
+    """The window's pixels; of a large one that is read on demand, 8 x 8 squares spread over it."""
+    if isinstance(plane, np.ndarray) or window.side**2 <= _PIXELS_READ:
+        return window.inside(plane)
+    tops, lefts = (
+        np.linspace(max(start, 0), max(0, min(start + window.side, length) - 64), 8).astype(int).tolist()
+        for start, length in zip((window.top, window.left), plane.shape, strict=True)
+    )
+    return np.block([[plane[top : top + 64, left : left + 64] for left in lefts] for top in tops])
+
+
 def _values(windows: Iterable[Window]) -> Iterator[tuple[int, np.ndarray]]:
     for window in windows:
         for channel, plane, nodata in window.planes:
-            plane = window.inside(plane)
+            plane = _sample(window, plane)
             stride = math.ceil(math.sqrt(plane.size / _PIXELS_PER_PLANE)) | 1  # odd, or it follows a Bayer pattern
             values = plane[::stride, ::stride].flatten()
             if values.dtype.kind == "f":

@@ -1,6 +1,8 @@
 """Where the loader gets pixels from. This store decodes files as they are needed; `cache` keeps them on disk."""
 
+import hashlib
 import json
+import os
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
@@ -11,7 +13,7 @@ import numpy as np
 
 from chvit.data.images.axes import ReadOptions
 from chvit.data.images.ngff import chunk_checksum
-from chvit.data.images.opened import Source
+from chvit.data.images.opened import Grid, Source
 from chvit.data.images.reading import ImageInfo, read_tracked
 from chvit.data.parallel import ordered_map
 from chvit.data.recent import RecentImages, Request
@@ -31,8 +33,16 @@ class Decoded(NamedTuple):
 def decode(request: Request) -> tuple[Decoded, Any]:
     before = stamp(request[0].path)
     info, pixels, touched = read_tracked(*request)
-    checksum = zlib.crc32(pixels) if pixels.nbytes else chunk_checksum(request[0].path)
+    checksum = zlib.crc32(pixels) if pixels.nbytes else _checksum_on_disk(request[0].path)
     return Decoded(info, checksum, touched, before + stamp(*touched)), pixels
+
+
+def _checksum_on_disk(path: str) -> int:
+    """Of an image that is read by windows, and never decoded whole."""
+    if os.path.isdir(path):
+        return chunk_checksum(path)
+    with open(path, "rb") as file:
+        return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:4])
 
 
 class PixelStore:
@@ -70,7 +80,9 @@ class PixelStore:
     def pixels(self, entry: int) -> np.ndarray:
         source, options, *_ = record = self._record(entry)
         options = ReadOptions(*options)
-        pixels = self._recent.get((Source(*source), replace(options, flat=options.flat and Source(*options.flat))))[1]
+        grid = options.grid and Grid(options.grid[0], tuple(options.grid[1]), *options.grid[2:])
+        options = replace(options, flat=options.flat and Source(*options.flat), grid=grid)
+        pixels = self._recent.get((Source(*source), options))[1]
         if not self._is_current(record):
             raise InputError(f"{source[0]} has changed since the run started; restore it, or start a new run")
         return pixels

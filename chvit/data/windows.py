@@ -1,14 +1,36 @@
 """The square of an image that a model is shown."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from chvit.errors import InputError
 
 FITS = ("resize", "crop")
+
+
+class _Part:
+    """A rectangle of a plane that is read by windows."""
+
+    def __init__(self, plane: Any, box: Sequence[int]) -> None:
+        top, left, height, width = box
+        self._plane, self._ranges = plane, (range(top, top + height), range(left, left + width))
+        self.shape, self.dtype = (height, width), plane.dtype
+
+    def __getitem__(self, key: tuple[slice, slice]) -> np.ndarray:
+        parts = (own[part] for own, part in zip(self._ranges, key, strict=True))
+        return self._plane[tuple(slice(part.start, part.stop) for part in parts)]
+
+
+def part_of(plane: Any, box: Sequence[int] | None) -> Any:
+    """The rectangle top, left, height, width of a plane, without reading it."""
+    if box is None:
+        return plane
+    top, left, height, width = box
+    return plane[top : top + height, left : left + width] if isinstance(plane, np.ndarray) else _Part(plane, box)
 
 
 class Window(NamedTuple):
@@ -34,6 +56,31 @@ class Window(NamedTuple):
         """The same pixels, no longer holding the whole image in memory."""
         planes = [(channel, np.array(self.inside(plane)), nodata) for channel, plane, nodata in self.planes]
         return Window(planes, min(self.top, 0), min(self.left, 0), self.side)
+
+    def blanked(self, labels: np.ndarray, number: int) -> "Window":
+        """A copy that is 0 wherever the label image is not `number`."""
+        outside, window = self.inside(labels) != number, self.detached()
+        for _, pixels, _ in window.planes:
+            pixels[outside] = 0
+        return window
+
+    def has_data(self) -> np.ndarray:
+        """bool, for the part that lies on the image: where any plane has a pixel."""
+        return has_data([(channel, self.inside(plane), nodata) for channel, plane, nodata in self.planes])
+
+
+def has_data(planes: Sequence[tuple[int, np.ndarray, float | None]]) -> np.ndarray:
+    found = np.zeros(planes[0][1].shape, bool)
+    for _, pixels, nodata in planes:
+        found |= ~np.isnan(pixels) if pixels.dtype.kind == "f" else True if nodata is None else pixels != nodata
+    return found
+
+
+def tile_starts(length: int, size: int, overlap: float) -> list[int]:
+    """The last tile ends at the edge. An image shorter than a tile lies in its middle, as it did in training."""
+    if length <= size:
+        return [(length - size) // 2]
+    return [*range(0, length - size, max(1, round(size * (1 - overlap)))), length - size]
 
 
 @dataclass(frozen=True)
@@ -67,5 +114,6 @@ def check_centre(centre: tuple[float, float] | None, height: int, width: int, fi
     if centre is not None and not (-0.5 <= centre[0] <= width and -0.5 <= centre[1] <= height):
         raise InputError(
             f"x={centre[0]:g}, y={centre[1]:g} lies outside {file}, which is {width} wide and {height} high; give the "
-            "centre in pixels from the top left, or rename the columns `x` and `y` if they mean something else"
+            "centre in pixels from the top left, name its system with --coordinates, or rename the columns `x` and "
+            "`y` if they mean something else"
         )

@@ -3,28 +3,84 @@
 from dataclasses import dataclass
 
 from chvit.data.config import ReadConfig
+from chvit.data.windows import FITS
 from chvit.options import option
+
+READOUTS = ("cls", "mean", "channels", "isolated")
 
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceConfig(ReadConfig):
     img_size: int | None = option(None, "Reading", "Side of the model's input. Default: its own.", least=1, most=8192)
-    batch_size: int = option(64, "Hardware", "Images per pass of the model.", least=1)
+    statistics: str | None = option(
+        None, "Normalising", "Take the pixel statistics from this file of `chvit measure`.", path="always"
+    )
+    normalize: str | None = option(
+        None, "Normalising", "image standardises each plane by its own mean and std.", choices=("dataset", "image")
+    )
+    normalize_by: str | None = option(None, "Normalising", "Measure statistics for each value of this column: plate.")
+    clip: float | None = option(
+        None, "Normalising", "Clip each channel at this percentile and at 100 less it, as 0.1.", least=0, below=50
+    )
+    batch_size: int = option(64, "Hardware", "Images per pass of the model.", least=1, free=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasureConfig(ReadConfig):
+    normalize_by: str | None = option(None, "Normalising", "Measure each value of this column apart: plate.")
+    clip: float | None = option(
+        None, "Normalising", "Clip each channel at this percentile and at 100 less it, as 0.1.", least=0, below=50
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompiledConfig(InferenceConfig):
-    compile: bool | None = option(None, "Hardware", "Compile the model. Default: on a GPU.")
+    fit: str | None = option(
+        None,
+        "Reading",
+        "Resize a whole image, crop its middle, or average over its tiles. Default: as in training.",
+        choices=(*FITS, "tiles"),
+    )
+    compile: bool | None = option(None, "Hardware", "Compile the model. Default: on a GPU.", free=True)
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedConfig(CompiledConfig):
+class TableConfig(CompiledConfig):
+    """What `embed` and `predict` share."""
+
     prefix: str = option("Cells_", "Output", "Starts each feature's name. pycytominer finds Cells_ and Nuclei_.")
+    shard: str | None = option(None, "Large jobs", "I/N does part I of N of the rows, counted from 0.", free=True)
+    devices: int | None = option(
+        None,
+        "Large jobs",
+        "GPUs (or CPU processes) that share the rows. Default: 1, or the launcher's.",
+        least=1,
+        free=True,
+    )
+    resume: bool = option(False, "Large jobs", "Go on from what a stopped command has done, if anything.", free=True)
+    skip_bad: bool = option(False, "Large jobs", "List unreadable rows in FILE.skipped.csv, and go on.", free=True)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictConfig(EmbedConfig):
+class EmbedConfig(TableConfig):
+    readout: str = option(
+        "cls",
+        "Output",
+        "CLS; the mean of the patch tokens; that mean per channel; each channel's CLS from a pass of its own.",
+        choices=READOUTS,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(TableConfig):
     overlap: float = option(0.25, "Output", "The share by which segmentation tiles overlap.", least=0, most=0.9)
+    stride: int | None = option(
+        None,
+        "Output",
+        "Map each image with a classifier, whose windows lie this many pixels apart.",
+        least=1,
+        most=8192,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

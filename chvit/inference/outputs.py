@@ -2,140 +2,202 @@
 
 import logging
 import re
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from chvit.data.images.rasters import write_raster
-from chvit.data.tables.manifest import Manifest
-from chvit.data.tables.writers import WriteRows, check_table_path, table_writer
-from chvit.data.windows import Window
+from chvit.data.tables.manifest import Manifest, Row, Skip
+from chvit.data.tables.writers import check_table_path, table_writer
 from chvit.errors import InputError, require
-from chvit.files import drafting
+from chvit.files import atomic_write
+from chvit.inference import maps
 from chvit.inference.config import EmbedConfig, PredictConfig
+from chvit.inference.job import Finish, Job, Work
+from chvit.inference.pieces import Results
+from chvit.inference.processes import Team
 from chvit.inference.runner import ModelLike, Runner
-from chvit.inference.tiles import segment
 from chvit.options import warn_unused
 from chvit_kernels import onednn
 
 log = logging.getLogger("chvit")
 
+MAP_SUFFIXES = (".tif", ".tiff")
 _MASKS_MARKER = ".chvit-masks"
-_OWN_COLUMNS = {"embed": rb"Embedding_\d{4}", "predict": rb"Metadata_Predict(ion|edMask)"}
+_OWN_COLUMNS = {"embed": rb"Embedding_\d{4}", "predict": rb"Metadata_Predict(ion|edMask)|Predicted_"}
 _NAMES_BYTES = 1 << 22
 
 
 def embed(model: ModelLike, manifest: str | Path, out: str | Path, **options: Any) -> int:
-    """Write each row's features to `out` (.parquet, .csv or .tsv), after its own columns. Returns the row count.
+    """Write each row's features to `out` (.parquet, .csv, .tsv or .h5ad), after its own columns. Returns the row count.
 
     `model` is a run folder, anything that `chvit.load` takes, or a module. `options` are the flags of `chvit embed`.
     """
     config, out = EmbedConfig.build(options), _checked(out, manifest, "embed")
+    job = Job(out, config, (embed, (model, manifest, out), options))
     runner = Runner(model, manifest, config, config.compile)
-    runner.model.check_embeds()
-    total = sum(1 for _ in runner.manifest)  # finds a missing file before any work is spent
+    runner.model.check_embeds(config.readout)
+    job.open(runner)
     if config.precision == "auto" and runner.device.type == "cpu" and onednn.fast_bfloat16():
         log.info("This processor multiplies bfloat16 much faster than float32; --precision bfloat16 uses that.")
-    with runner.running():
-        names = [f"{config.prefix}Embedding_{i:04d}" for i in range(runner.model.backbone.num_features)]
-        with _writer(out, runner.manifest, [], names) as write:
-            for rows, images, keep in runner.batches(runner.track(runner.manifest, "Embedding", total)):
-                write([row.cells for row in rows], runner.outputs(images, keep, features=True).cpu().numpy())
-    return total
+    channels, per_channel = runner.model.channel_names, config.readout in ("channels", "isolated")
+    used = [i for i, name in enumerate(channels) if name in (runner.reader.wanted or channels)]
+    starts = [f"{config.prefix}{channels[i]}_" for i in used] if per_channel else [config.prefix]
+    names = [f"{start}Embedding_{i:04d}" for start in starts for i in range(runner.model.backbone.num_features)]
+
+    def features(images: Tensor, keep: Tensor) -> Tensor:
+        found = runner.outputs(images, keep, config.readout)
+        return found[:, used].flatten(1) if per_channel else found
+
+    return job.run("Embedding", _row_by_row(runner, features), _table(out, runner.manifest, [], names))
 
 
 def predict(model: ModelLike, manifest: str | Path, out: str | Path, **options: Any) -> int:
-    """Write each row's class and probabilities to `out`. Returns the row count.
+    """Write each row's classes and probabilities, or its number, to `out`. Returns the row count.
 
-    A segmentation model writes a mask per row into the folder `<out's stem>_masks`, and each class's share of the
-    area. `options` are the flags of `chvit predict`.
+    A segmentation model, or any with `stride`, writes a map per row into the folder `<out's stem>_masks`, and each
+    class's share of the area. If `out` ends in .tif, it becomes the map of the manifest's one image. `options` are the
+    flags of `chvit predict`.
     """
-    config, out = PredictConfig.build(options), _checked(out, manifest, "predict")
-    runner = Runner(model, manifest, config, config.compile)
+    config, is_scene = PredictConfig.build(options), Path(out).suffix.lower() in MAP_SUFFIXES
+    out = _checked(out, manifest, "map" if is_scene else "predict")
+    job = Job(out, config, (predict, (model, manifest, out), options))
+    runner = Runner(model, manifest, config, config.compile, maps=is_scene or config.stride is not None)
     runner.need_classes("predict")
-    warn_unused(config, not runner.model.segments, "this model gives no masks", "overlap")
-    total, classes = sum(1 for _ in runner.manifest), runner.model.class_names
-    with runner.running():
-        if runner.model.segments:
-            _predict_masks(runner, config, out, total)
-            return total
-        names = [f"{config.prefix}Probability_{name}" for name in classes]
-        with _writer(out, runner.manifest, ["Prediction"], names) as write:
-            for rows, images, keep in runner.batches(runner.track(runner.manifest, "Predicting", total)):
-                scores = runner.outputs(images, keep).softmax(1).cpu().numpy()
-                write([[*row.cells, classes[best]] for row, best in zip(rows, scores.argmax(1), strict=True)], scores)
-    return total
+    trained, classes = runner.model, runner.model.class_names
+    warn_unused(config, not trained.segments, "this model gives no masks", "overlap")
+    warn_unused(config, trained.segments, "this model gives a class for each pixel", "stride")
+    if is_scene:
+        return _predict_scene(job, runner, config)
+    if trained.segments or config.stride is not None:
+        return _predict_maps(job, runner, config)
+    job.open(runner)
+
+    def named(values: np.ndarray) -> list[str]:
+        chosen = [values.argmax()] if trained.task_name == "classify" else np.flatnonzero(values >= 0.5)
+        return [] if trained.task_name == "regress" else ["|".join(classes[i] for i in chosen)]
+
+    work = _row_by_row(runner, lambda images, keep: trained.task.outputs(runner.outputs(images, keep)), named)
+    added, kind = ([], "Predicted") if trained.task_name == "regress" else (["Prediction"], "Probability")
+    names = [f"{config.prefix}{kind}_{name}" for name in classes]
+    return job.run("Predicting", work, _table(out, runner.manifest, added, names))
 
 
-def _predict_masks(runner: Runner, config: PredictConfig, out: Path, total: int) -> None:
-    """The masks are gathered in a hidden folder, and replace the old ones only when all of them are there."""
-    tifffile, classes = require("tifffile", "data"), runner.model.class_names
-    folder = out.with_name(f"{out.stem}_masks")
-    if folder.exists() and not (folder / _MASKS_MARKER).exists():
-        raise InputError(f"the masks would replace {folder}, which `chvit predict` did not write; name another --out")
-    values = np.array([int(name) for name in classes])
-    no_class = next(value for value in (255, 65535, 2**32 - 1) if value > values.max())
-    names = [f"{config.prefix}AreaFraction_{name}" for name in classes]
-    with (
-        drafting(folder) as draft,
-        _writer(out, runner.manifest, ["PredictedMask"], names) as write,
-    ):
-        draft.mkdir()
-        for row, window, info in runner.reader.items(
-            runner.track(runner.manifest, "Segmenting", total), runner.framing
+def _row_by_row(
+    runner: Runner, compute: Callable[[Tensor, Tensor], Tensor], texts: Callable[[np.ndarray], list[str]] | None = None
+) -> Work:
+    def work(rows: Iterable[Row], skip: Skip | None) -> Iterator[Results]:
+        for some, found in runner.results(rows, compute, skip):
+            values = found.numpy()
+            cells = [row.cells + texts(own) if texts else row.cells for row, own in zip(some, values, strict=True)]
+            yield Results([row.number for row in some], cells, values)
+
+    return work
+
+
+def _mapping(runner: Runner, config: PredictConfig, drafts: Path, folder: str | None) -> Work:
+    """Maps go into `drafts`. The table names them as they will lie in `folder`, which is None for a lone scene."""
+
+    def work(rows: Iterable[Row], skip: Skip | None) -> Iterator[Results]:
+        whole = folder is None or not runner.model.segments
+        for item in runner.reader.items(
+            (row._replace(centre=None) for row in rows) if whole else rows, runner.framing, skip
         ):
-            ids = segment(runner.model, runner.outputs, window, row.centre is None, config.overlap, config.batch_size)
-            name = f"{row.number:06d}_{Path(row.files[0].source.path).stem}.tif"
-            window = window if row.centre else Window(window.planes, 0, 0, max(ids.shape))
-            has_data = _has_data(window, ids.shape)
-            nodata = None if has_data.all() else no_class
-            mask = values.astype(np.min_scalar_type(nodata or values.max()))[ids]
-            mask[~has_data] = nodata or 0
-            if info.is_raster:
-                write_raster(draft / name, mask, row.files[0].source.path, window.top, window.left, nodata)
-            else:
-                tags = [] if nodata is None else [("GDAL_NODATA", "s", 0, str(nodata))]
-                tifffile.imwrite(draft / name, mask, compression="zlib", extratags=tags)
-            shares = np.bincount(ids[has_data], minlength=len(classes)) / max(1, has_data.sum())
-            write([[*row.cells, f"{folder.name}/{name}"]], shares[None].astype(np.float32))
+            row = item.row
+            cell = f"_{row.cell.number}" if row.cell and row.cell.number else ""
+            name = f"{row.number:06d}_{Path(row.files[0].source.path).stem}{cell}.tif"
+            try:
+                shares = maps.write_map(runner, item, drafts / name, config.overlap, config.stride, folder is None)
+            except InputError as error:
+                runner.reader.reject(row, error, skip)
+                continue
+            yield Results([row.number], [[*row.cells, f"{folder}/{name}" if folder else name]], shares[None])
+
+    return work
+
+
+def _predict_scene(job: Job, runner: Runner, config: PredictConfig) -> int:
+    rows = runner.manifest.rows(expand=False)
+    if (first := next(rows, None)) and (other := next((row for row in rows if row.files != first.files), None)):
+        raise InputError(
+            f"--out {job.out} is one map, and {runner.manifest.path} lists {first.files[0].source} and "
+            f"{other.files[0].source}; for a map of each row, name a .csv"
+            + ("" if runner.model.segments else " and pass --stride")
+        )
+    if config.shard is not None:
+        raise InputError("--shard divides the rows of a table, and this is one map; leave it out")
+    warn_unused(config, True, "one process makes a map", "devices")
+    job.team = job.team if job.team.is_launched else Team()
+    drafts = job.open(runner, range(1, 2))
+
+    def finish(results: Iterator[Results]) -> None:
+        (found,) = results
+        with atomic_write(job.out) as draft:  # A copy, so that a kill before the job's end loses nothing.
+            shutil.copyfile(drafts / found.texts[0][-1], draft)
+
+    return job.run("Mapping", _mapping(runner, config, drafts, None), finish, expand=False)
+
+
+def _predict_maps(job: Job, runner: Runner, config: PredictConfig) -> int:
+    """The maps replace those of an earlier run only when all of them are there."""
+    folder, drafts = job.out.with_name(f"{job.out.stem}_masks"), job.open(runner)
+    if folder.exists() and not (folder / _MASKS_MARKER).exists() and any(folder.iterdir()):
+        raise InputError(f"the masks would replace {folder}, which `chvit predict` did not write; name another --out")
+    if runner.manifest.has_centres and not runner.model.segments:
+        raise InputError(
+            f"--stride maps whole images, and the rows of {runner.manifest.path} are crops; list each image once, "
+            "without centres"
+        )
+    kind = "AreaFraction" if runner.model.task_name == "classify" else "Mean"
+    names = [f"{config.prefix}{kind}_{name}" for name in runner.model.class_names]
+
+    def then_move(results: Iterator[Results]) -> Iterator[Results]:
+        made = set()
+        for own in results:
+            made |= {Path(cells[-1]).name for cells in own.texts}
+            yield own
         folder.mkdir(exist_ok=True)
         (folder / _MASKS_MARKER).touch()
         for old in folder.glob("*.tif"):  # The user's own files stay.
-            if re.match(r"\d{6,}_", old.name):
+            if re.match(r"\d{6,}_", old.name) and old.name not in made:
                 old.unlink()
-        for mask_file in draft.iterdir():
-            mask_file.rename(folder / mask_file.name)
+        for name in made:
+            if (drafts / name).exists():  # else a command that was stopped has moved it
+                (drafts / name).replace(folder / name)
+
+    write = _table(job.out, runner.manifest, ["PredictedMask"], names)
+    return job.run("Mapping", _mapping(runner, config, drafts, folder.name), lambda results: write(then_move(results)))
 
 
-def _has_data(window: Window, shape: tuple[int, ...]) -> np.ndarray:
-    """bool `shape`: where any of the window's planes has a pixel."""
-    found, top, left = np.zeros(shape, bool), max(-window.top, 0), max(-window.left, 0)
-    for _, plane, nodata in window.planes:
-        pixels = window.inside(plane)
-        found[top : top + pixels.shape[0], left : left + pixels.shape[1]] |= ~np.isnan(pixels) & (
-            pixels != (np.nan if nodata is None else nodata)
-        )
-    return found
-
-
-def _checked(out: str | Path, manifest: str | Path, command: str) -> Path:
-    check_table_path(out := Path(out))
+def _checked(out: str | Path, manifest: str | Path, kind: str) -> Path:
+    out = Path(out)
+    if kind != "map":
+        check_table_path(out)
     if out.exists() and Path(manifest).exists() and out.samefile(manifest):
         raise InputError(f"--out {out} is the manifest itself; name another file")
-    if out.is_file() and out.stat().st_size and not _is_result(out, command):
-        raise InputError(f"--out {out} exists, and is no table of `{command}`; name another file, or remove it")
+    if out.is_dir() or (out.is_file() and out.stat().st_size and not _is_result(out, kind)):
+        what = "map of `predict`" if kind == "map" else f"table of `{kind}`"
+        raise InputError(f"--out {out} exists, and is no {what}; name another file, or remove it")
     return out
 
 
-def _is_result(path: Path, command: str) -> bool:
-    """By the names of its columns, which stand at the start of a text table and at the end of a Parquet one."""
+def _is_result(path: Path, kind: str) -> bool:
+    """A table goes by the names of its columns, which stand at the start of text and at the end of Parquet."""
+    if kind == "map":
+        return maps.is_map(path)
+    if path.suffix.lower() == ".h5ad":
+        with suppress(OSError, KeyError), require("h5py", "data").File(path) as file:
+            names = "".join(file["obs"]).encode() + b"".join(file["var/_index"][:])
+            return set(file) == {"X", "obs", "var"} and bool(re.search(_OWN_COLUMNS[kind], names))
+        return False
     with path.open("rb") as file:
         if path.suffix.lower() == ".parquet":
             file.seek(max(0, path.stat().st_size - _NAMES_BYTES))
-        return bool(re.search(_OWN_COLUMNS[command], file.read(_NAMES_BYTES)))
+        return bool(re.search(_OWN_COLUMNS[kind], file.read(_NAMES_BYTES)))
 
 
 def metadata_names(columns: Sequence[str], added: Sequence[str]) -> list[str]:
@@ -152,7 +214,12 @@ def metadata_names(columns: Sequence[str], added: Sequence[str]) -> list[str]:
     return names
 
 
-def _writer(
-    out: Path, manifest: Manifest, added: Sequence[str], features: Sequence[str]
-) -> AbstractContextManager[WriteRows]:
-    return table_writer(out, metadata_names(manifest.columns, added), features, getattr(manifest.table, "types", ()))
+def _table(out: Path, manifest: Manifest, added: Sequence[str], features: Sequence[str]) -> Finish:
+    texts = metadata_names(manifest.columns, [*manifest.added_columns, *added])
+
+    def finish(results: Iterator[Results]) -> None:
+        with table_writer(out, texts, features, getattr(manifest.table, "types", ())) as write:
+            for own in results:
+                write(own.texts, own.values)
+
+    return finish

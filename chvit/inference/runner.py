@@ -1,64 +1,61 @@
 """A model on its device, with a reader that treats pixels as its training did."""
 
-import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from chvit.compiling import Compiled
-from chvit.data import statistics
 from chvit.data.batch import Batch
 from chvit.data.limits import check_tokens
 from chvit.data.progress import track
-from chvit.data.statistics import PixelStatistics
-from chvit.data.tables.manifest import Row
-from chvit.data.windows import Framing
+from chvit.data.tables.manifest import Row, Skip
+from chvit.data.windows import Framing, Window
 from chvit.devices import autocast, device_type
 from chvit.errors import InputError
-from chvit.inference.config import InferenceConfig
-from chvit.inference.reader import Reader
-from chvit.models.base import Backbone
-from chvit.runs.channels import with_channels
+from chvit.inference import bare
+from chvit.inference.config import CompiledConfig, TableConfig
+from chvit.inference.normalising import Normalisation, ignore
+from chvit.inference.reader import Chunk, Reader
+from chvit.options import warn_unused
 from chvit.runs.loading import load
-from chvit.runs.trained import READING_VERSION, TrainedModel
+from chvit.runs.trained import TrainedModel
 
 log = logging.getLogger("chvit")
 
 ModelLike = str | Path | nn.Module
-_ROWS_MEASURED = 512
+_NORMALISING_OPTIONS = ("statistics", "normalize", "normalize_by", "clip")
 
 
 class Runner:
     def __init__(
-        self, model: ModelLike, manifest: str | Path, config: InferenceConfig, compile: bool | None = False
+        self,
+        model: ModelLike,
+        manifest: str | Path,
+        config: CompiledConfig,
+        compile: bool | None = False,
+        maps: bool = False,
     ) -> None:
-        """`compile=None` compiles on a GPU."""
+        """`compile=None` compiles on a GPU. With `maps`, a classifier will slide over whole images."""
         self.config = config
+        skip = ignore if isinstance(config, TableConfig) and config.skip_bad else None
         module = model if isinstance(model, nn.Module) else load(model)
-        self.model = module if isinstance(module, TrainedModel) else _wrap_bare(module, manifest, config)
+        self.model = module if isinstance(module, TrainedModel) else bare.wrap(module, manifest, config, skip)
         self.reader = Reader(manifest, self.model.channel_names, self.model.reading, config)
         self.manifest = self.reader.manifest
-        self.framing = self.model.framing
-        if config.img_size is not None:
-            self.framing = replace(self.framing, img_size=config.img_size)
-            if patch_size := self.model.backbone.patch_size:
-                check_tokens(len(self.model.channel_names), config.img_size, patch_size)
-        self.manifest.check_crop(config.crop_size)
-        if config.crop_size is not None:
-            if self.model.segments and config.crop_size != self.framing.img_size:
-                raise InputError("segmentation works at the images' own scale; leave out --crop-size")
-            self.framing = replace(self.framing, crop_size=config.crop_size)
-        if self.model.reading.get("cells") and not self.manifest.has_centres and not self.model.segments:
-            log.warning(
-                "The model was trained on crops round x, y, and this manifest has none: it gets whole images. "
-                "--x-column and --y-column name other columns."
-            )
+        self.reader.blank &= not (maps or self.model.segments)
+        self.framing = self._framing(maps)
+        normalises_itself = self.model is not module and module.config.get("pixel_mean") is not None  # type: ignore
+        if normalises_itself:
+            warn_unused(config, True, "the model normalises raw pixels itself", *_NORMALISING_OPTIONS)
+            config = replace(config, **dict.fromkeys(_NORMALISING_OPTIONS))  # type: ignore[arg-type]
+        own = self.model.statistics if self.model is module or normalises_itself else None
+        measured = replace(self.framing, fit="tiles") if maps or self.model.segments else self.framing
+        self.normalisation = Normalisation(own, self.model.reading, self.reader, measured, config, skip)
         self.device = torch.device(device_type(config.accelerator))
         compile = self.device.type == "cuda" if compile is None else compile
         if compile and (reason := self.model.backbone.untraceable):
@@ -66,10 +63,44 @@ class Runner:
             compile = False
         self._run = Compiled(self.model.run, compile, "The model", varying=True)
 
-    def outputs(self, images: Tensor, keep: Tensor, features: bool = False) -> Tensor:
-        """The model's logits, or features, as float32, for images [B, C, S, S] with the channels in bool `keep`."""
-        layout = self.model.lay_out(keep, torch.arange(keep.numel()).view_as(keep), images.shape[-1])
-        return self._run.attempt(lambda: self._run(images.flatten(0, 1).detach(), layout, features)).float()
+    def _framing(self, maps: bool) -> Framing:
+        model, config, framing = self.model, self.config, self.model.framing
+        if config.img_size is not None:
+            framing = replace(framing, img_size=config.img_size)
+            model.check_size(config.img_size)
+            if patch_size := model.backbone.patch_size:
+                check_tokens(len(model.channel_names), config.img_size, patch_size)
+        whole = maps or model.segments
+        warn_unused(config, whole, "a map is made of all tiles", "fit")
+        warn_unused(config, self.manifest.has_centres and not whole, "rows are cropped round their centres", "fit")
+        self.manifest.check_crop(None if maps or config.fit == "tiles" else config.crop_size, self.reader.blank)
+        if config.crop_size is not None:
+            if model.segments and config.crop_size != framing.img_size:
+                raise InputError("segmentation works at the images' own scale; leave out --crop-size")
+            framing = replace(framing, crop_size=config.crop_size)
+        elif maps and framing.crop_size is None:
+            framing = replace(framing, crop_size=model.reading.get("side"))
+        if model.reading.get("cells") and not (self.manifest.has_centres or whole or config.fit):
+            log.warning(
+                "The model was trained on crops round x, y, and this manifest has none: it gets whole images. "
+                "--x-column and --y-column name other columns."
+            )
+        return framing if whole else replace(framing, fit=config.fit or framing.fit)
+
+    def outputs(self, images: Tensor, keep: Tensor, readout: str | None = None) -> Tensor:
+        """The model's logits, or features, as float32, for images [B, C, S, S] with the channels in bool `keep`.
+
+        The readouts "channels" and "isolated" give [B, C, D], with NaN for a channel that is not kept.
+        """
+        source, kept = torch.arange(keep.numel()).view_as(keep), keep
+        if readout == "isolated":  # Each plane becomes an image of its own.
+            image, channel = keep.nonzero().T
+            source, kept = source[image], channel[:, None] == torch.arange(keep.shape[1])
+        layout, read = self.model.lay_out(kept, source, images.shape[-1]), "cls" if readout == "isolated" else readout
+        found = self._run.attempt(lambda: self._run(images.flatten(0, 1).detach(), layout, read)).float()
+        if readout != "isolated":
+            return found
+        return found.new_full((*keep.shape, found.shape[1]), torch.nan).index_put((image, channel), found)
 
     def need_classes(self, command: str) -> None:
         if not self.model.class_names:
@@ -80,11 +111,12 @@ class Runner:
         """A module that the caller owns goes back to its device and mode afterwards."""
         home = next(self.model.parameters()).device
         modes = {module: module.training for module in self.model.modules()}
-        if home.type == self.device.type:
+        if home.type == self.device.type and self.device.index is None:
             self.device = home
         self.model.to(self.device).eval()
         try:
-            with torch.no_grad(), autocast(self.config.precision, self.device):
+            on_device = torch.cuda.device(self.device if self.device.type == "cuda" else -1)
+            with torch.no_grad(), on_device, autocast(self.config.precision, self.device):
                 yield
             self.reader.report_absent()
         finally:
@@ -95,70 +127,47 @@ class Runner:
     def track(self, rows: Iterable[Row], description: str, total: int) -> Iterator[Row]:
         return track(rows, description, total, self.config.progress)
 
+    def images(self, rows: Sequence[Row], windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
+        """Normalised images [B, C, S, S] on the device, and bool [B, C] of the channels that they have."""
+        batch = Batch(windows, len(self.model.channel_names)).to(self.device)
+        table = self.normalisation.table(rows, batch.keep).to(self.device)
+        return batch.images(table, self.framing.img_size, self.normalisation.per_image), batch.keep
+
     def batches(self, rows: Iterable[Row]) -> Iterator[tuple[list[Row], Tensor, Tensor]]:
-        """Rows, their normalised images [B, C, S, S] on the device, and bool [B, C] of the channels they have."""
-        for chunk, windows in self.reader.chunks(rows, self.framing):
-            batch = Batch(windows, len(self.model.channel_names)).to(self.device)
-            table, size = self.model.table(batch.device), self.framing.img_size
-            yield chunk, batch.images(table, size, self.model.statistics.per_image), batch.keep
+        """Rows with their `images`."""
+        for chunk in self.reader.chunks(rows, self.framing, self.config.batch_size):
+            yield chunk.rows, *self.images(chunk.rows, chunk.windows)
 
+    def results(
+        self, rows: Iterable[Row], compute: Callable[[Tensor, Tensor], Tensor], skip: Skip | None = None
+    ) -> Iterator[tuple[list[Row], Tensor]]:
+        """Rows, and `compute(images, keep)` for them on the host. A row of several tiles gets the mean over those."""
+        place, total, weight = -1, torch.zeros(()), 0.0
+        for chunk, values in self._computed(rows, compute, skip):
+            if self.framing.fit != "tiles":
+                yield chunk.rows, values
+                continue
+            for row, value, share, is_last in zip(chunk.rows, values, chunk.weights, chunk.ends, strict=True):
+                if row.place != place:
+                    place, total, weight = row.place, torch.zeros(()), 0.0
+                share = max(share, 1e-12)  # An image without any data still gets a result.
+                total, weight = total + share * value.double(), weight + share
+                if is_last:
+                    yield [row], (total / weight).float()[None]
 
-def _wrap_bare(backbone: Any, manifest: str | Path, config: InferenceConfig) -> TrainedModel:
-    """Weights from elsewhere carry no pixel statistics, so they are measured on rows spread over the manifest."""
-    if not isinstance(backbone, Backbone):
-        raise InputError(f"the model is a {type(backbone).__name__}; it needs to be one of chvit's own")
-    count, names, img_size = backbone.in_chans, backbone.channel_names, backbone.native_size
-    if not isinstance(img_size, int):
-        if len(set(img_size)) > 1:
-            raise InputError(f"the model takes images of {img_size[0]} x {img_size[1]}; the commands need a square one")
-        img_size = img_size[0]
-    alike = backbone.channels_are_alike
-    reader = Reader(
-        manifest,
-        names,
-        {"version": READING_VERSION},
-        replace(config, channels=config.channels if names or alike else None),
-    )
-    if config.img_size is None:
-        log.info(f"Images are brought to {img_size} px, the model's own size; --img-size sets another.")
-    img_size = config.img_size or img_size
-    framing = Framing(img_size, "crop" if backbone.gives == "masks" else "resize", config.crop_size)
-    stride = max(1, sum(1 for _ in reader.manifest) // _ROWS_MEASURED)
-    if names is None:
-        for _ in reader.items(itertools.islice(reader.manifest, 0, None, stride), framing):
-            pass
-        names = reader.matcher.channels
-        if alike:
-            backbone, count = with_channels(backbone, names), len(names)
-        elif len(names) != count:
-            raise InputError(
-                f"the model has {count} unnamed channels and {manifest} has {len(names)} ({', '.join(names)}); they "
-                "can only be matched in order. Give the model channel_names, or the manifest as many channels"
-            )
-        else:
-            log.warning(f"The model names no channels; they are taken to be {', '.join(names)}, in this order.")
-    if backbone.config.get("pixel_mean") is not None:  # it normalises raw pixels itself
-        return _with_numbered_classes(backbone, names, PixelStatistics([0.0] * count, [1.0] * count), framing)
-    log.warning(
-        "The model carries no pixel statistics, so they are measured on this manifest: its features cannot be "
-        "compared with those of another manifest."
-    )
-    pixels = statistics.measure(
-        lambda: (item.window for item in reader.items(itertools.islice(reader.manifest, 0, None, stride), framing)),
-        _ROWS_MEASURED,
-        names,
-        None,
-    )
-    return _with_numbered_classes(backbone, names, pixels, framing)
-
-
-def _with_numbered_classes(backbone: Any, names: list[str], pixels: PixelStatistics, framing: Framing) -> TrainedModel:
-    """A head that came with the weights is used, and its classes are called 0, 1, ..."""
-    classes = list(range(backbone.config.get("num_classes", 0)))
-    masks = {"values": classes} if backbone.gives == "masks" else None
-    model = TrainedModel(
-        backbone, names, asdict(pixels), asdict(framing), [str(i) for i in classes], {"version": READING_VERSION}, masks
-    )
-    if classes and backbone.gives == "features":
-        model.head = backbone.head
-    return model
+    def _computed(
+        self, rows: Iterable[Row], compute: Callable[[Tensor, Tensor], Tensor], skip: Skip | None
+    ) -> Iterator[tuple[Chunk, Tensor]]:
+        """A result is fetched only after the next batch has been read, so a GPU works while the host reads."""
+        chunks = self.reader.chunks(rows, self.framing, self.config.batch_size, skip)
+        waiting: list[tuple[Chunk, Tensor]] = []
+        while True:
+            try:
+                chunk = next(chunks, None)
+            except InputError:
+                yield from ((own, values.cpu()) for own, values in waiting)
+                raise
+            yield from ((own, values.cpu()) for own, values in waiting)
+            if chunk is None:
+                return
+            waiting = [(chunk, compute(*self.images(chunk.rows, chunk.windows)))]

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from chvit.data.tables.writers import write_csv
 from chvit.errors import require
@@ -37,6 +40,39 @@ def plot_curves(path: Path, history: History) -> None:
     figure.subplots_adjust(left=0.16 / len(panels), right=0.98, bottom=0.15, wspace=0.25)
     with atomic_write(path) as draft:
         figure.savefig(draft, dpi=110)
+
+
+def plot_reconstructions(path: Path, images: np.ndarray, channels: Sequence[str]) -> None:
+    """`images` [B, C, 3, S, S] holds each plane, what the model saw of it, and its reconstruction. NaN is not drawn."""
+    count = len(images)
+    figure = require("matplotlib.figure", "train").Figure(figsize=(3.3 * count + 0.4, 1.15 * len(channels) + 0.4))
+    grid = figure.subplots(len(channels), count, squeeze=False)
+    for (channel, image), axes in np.ndenumerate(grid):
+        views = images[image, channel]
+        low, high = np.percentile(np.nan_to_num(views[0]), [0.5, 99.5])
+        axes.imshow(
+            np.hstack([np.pad(view, [(0, 0), (1, 1)], constant_values=np.nan) for view in views]),
+            "gray",
+            vmin=low,
+            vmax=high,
+        )
+        axes.set(xticks=[], yticks=[], facecolor="C0")
+        axes.set_title("true, seen, reconstructed" * (channel == 0), size=9)
+        axes.set_ylabel(channels[channel][:14] * (image == 0), size=9, parse_math=False)
+    figure.subplots_adjust(0.04, 0.02, 0.99, 1 - 0.3 / figure.get_figheight(), 0.04, 0.06)
+    with atomic_write(path) as draft:
+        figure.savefig(draft, dpi=110)
+
+
+def summary(best: dict[str, Any], history: History) -> str:
+    """The last and the best validation score, beside that of a constant answer."""
+    metric, last = best["metric"], history[-1][f"val_{best['metric']}"]
+    text = f"Validation {metric}: {last:.4f} at the end, and {best['score']:.4f} at best, in epoch {best['epoch']}."
+    if best["baseline"] is not None:
+        text += (
+            f" Always answering {'the mean' if metric == 'r2' else 'the commonest class'} gets {best['baseline']:.4f}."
+        )
+    return text
 
 
 def epoch_line(row: dict[str, float], epochs: int) -> str:

@@ -37,9 +37,9 @@ def learning_rate(progress: Progress, peak: float, final: float, warmup_epochs: 
     return cosine(peak, min(final, peak), (progress.step - warmup) / max(1, progress.total - 1 - warmup))
 
 
-def default_batch_size(images: int) -> int:
-    """256, or the largest power of two that leaves 16 steps in an epoch; at least 16, if there are that many."""
-    return min(images, max(16, min(256, 2 ** int(math.log2(max(1, images // 16))))))
+def default_batch_size(images: int, steps: int = 16) -> int:
+    """256, or the largest power of two that leaves `steps` in an epoch; at least 16, if there are that many."""
+    return min(images, max(16, min(256, 2 ** int(math.log2(max(1, images // steps))))))
 
 
 def default_learning_rate(batch_size: int) -> float:

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -24,6 +25,7 @@ class LoopState:
     waited: float = 0.0  # of those seconds, for data
     sums: dict[str, float] = field(default_factory=dict)  # of the metrics of the current epoch's steps
     history: list[dict[str, float]] = field(default_factory=list)  # a row per finished epoch
+    best: dict[str, Any] | None = None  # the metric, score, epoch and baseline of the best validation so far
 
 
 def save_checkpoint(path: Path, module: nn.Module, optimizer: torch.optim.Optimizer, state: LoopState) -> None:

@@ -2,11 +2,13 @@
 
 # ruff: noqa: RUF009  (`option` returns a dataclass field)
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from chvit.data.augment import FLIPS, ROTATIONS
 from chvit.data.config import ReadConfig
+from chvit.data.targets import TASKS
 from chvit.data.windows import FITS
 from chvit.options import option
 
@@ -31,7 +33,12 @@ class RunConfig(ReadConfig):
     hcs: str | None = option(
         None, "Model", "Channel sampling. Default: balanced for hcs_* models, else none.", choices=HCS_MODES
     )
+    max_channels: int | None = option(None, "Model", "The most channels that a draw keeps, as for a cube.", least=1)
     drop_path: float | None = option(None, "Model", "Stochastic depth. Default: 0.1.", least=0, below=1)
+    embedding_std: float | None = option(
+        None, "Model", "The deviation of new position and channel embeddings. Default: by the run's length.", least=0
+    )
+    weight_std: float | None = option(None, "Model", "That of the blocks' new weights.", least=0)
 
     fit: str | None = option(
         None, "Data", "Resize whole images, or crop them at their own scale. Default: crop for masks.", choices=FITS
@@ -44,6 +51,9 @@ class RunConfig(ReadConfig):
     )
     group: list[str] | None = option(None, "Data", "Without a `split` column, hold out whole groups: plate,well.")
     val_fraction: float = option(0.2, "Data", "The share held out, without a `split` column.", least=0, below=1)
+    region: int | None = option(
+        None, "Data", "Hold out squares of about this side of a lone scene; 0 for none. Default: by its size.", least=0
+    )
     cache: bool = option(True, "Data", "Keep decoded pixels on disk.", free=True)
     cache_dir: str | None = option(
         None, "Data", "Default: under $CHVIT_CACHE_DIR, else ~/.cache/chvit.", path="always", free=True
@@ -54,8 +64,8 @@ class RunConfig(ReadConfig):
 
     flips: str = option("both", "Augmentation", "Random flips.", choices=FLIPS)
     rotations: str = option("quarter", "Augmentation", "Random rotations.", choices=ROTATIONS)
-    min_area: float = option(0.7, "Augmentation", "The smallest random crop; 1 for none.", least=0.01, most=1)
-    intensity: float = option(0.1, "Augmentation", "Random gain and offset of each channel.", least=0, below=1)
+    min_area: float = option(1.0, "Augmentation", "The smallest random crop; 1 for none.", least=0.01, most=1)
+    intensity: float = option(0.0, "Augmentation", "Random gain and offset of each channel.", least=0, below=1)
 
     epochs: int = option(100, "Optimisation", "Passes over the training split.", least=1)
     batch_size: int | None = option(
@@ -64,13 +74,21 @@ class RunConfig(ReadConfig):
     repeats: int | None = option(
         None, "Optimisation", "Draws of each row per epoch. Default: 1, more for crops of large images.", least=1
     )
-    lr: float | None = option(None, "Optimisation", "Peak learning rate. Default: by the batch size.", least=0)
+    lr: float | None = option(
+        None, "Optimisation", "Peak learning rate. Default: by the model and the run's length.", least=0
+    )
     min_lr: float = option(1e-6, "Optimisation", "Where the cosine ends.", least=0)
     warmup_epochs: float | None = option(None, "Optimisation", "Default: a tenth of the epochs, up to 10.", least=0)
     weight_decay: float = option(0.04, "Optimisation", "At the start; none on biases and norms.", least=0)
     final_weight_decay: float = option(0.4, "Optimisation", "At the end of its cosine.", least=0)
     clip_grad: float | None = option(None, "Optimisation", "Clip the gradient to this norm.", least=1e-12)
     seed: int = option(0, "Optimisation", "Fixes the split, the weights and every draw.", least=0, below=2**32)
+
+    reconstruct: float | None = option(
+        None, "Masked training", "Hide this share of the patches, and learn to fill them in.", least=0, below=1
+    )
+    decoder_depth: int = option(1, "Masked training", "The decoder's blocks.", least=1, most=64)
+    decoder_width: int | None = option(None, "Masked training", "Default: half of the model's.", least=1, most=8192)
 
     devices: int | None = option(
         None, "Hardware", "GPUs (or CPU processes) per node. Default: 1, or the launcher's.", least=1, free=True
@@ -93,6 +111,21 @@ class TrainConfig(RunConfig):
     """Supervised training, on labels or on masks."""
 
     label: str = option("label", "Data", "The column to predict.")
+    task: str | None = option(
+        None,
+        "Data",
+        "Learn a class, classes joined by |, a number, or masks. Default: a class, or masks if there is no label.",
+        choices=(*TASKS, "segment"),
+    )
+    class_weights: str | None = option(
+        None, "Optimisation", "balanced, or the weights of some classes: rare=5,other=2."
+    )
+    label_weight: float = option(0.01, "Masked training", "Of the labels' loss, beside that of the pixels.", least=1e-9)
     label_smoothing: float = option(0.0, "Optimisation", "Of the cross-entropy on labels.", least=0, below=1)
     binary_masks: bool = option(False, "Data", "Every mask value but 0 is one class.")
     ignore_value: int | None = option(None, "Data", "The mask value of pixels that do not count, as 255 or -1.")
+
+    def __post_init__(self) -> None:
+        if isinstance(weights := self.class_weights, Mapping):
+            object.__setattr__(self, "class_weights", ",".join(f"{name}={value}" for name, value in weights.items()))
+        super().__post_init__()

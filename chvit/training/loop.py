@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from chvit.data.batch import Batch
-from chvit.data.loader import EvaluationBatches, TrainingBatches, load
+from chvit.data.loader import EvaluationBatches, TrainingBatches, load, make_batch
 from chvit.data.progress import progress_bar
-from chvit.data.splits import TRAIN, VAL
+from chvit.data.splits import SPLITS, TRAIN, VAL
 from chvit.devices import autocast, autocast_dtype
 from chvit.errors import InputError
 from chvit.runs import report
@@ -35,6 +35,8 @@ log = logging.getLogger("chvit")
 
 _GPU_STEPS_PER_CHECK = 20  # reading the loss makes the host wait for the device
 _SECONDS_PER_PLOT = 30
+_LEAST_GAIN = 0.01  # over the baseline, for a run to count as having learnt
+_IMAGES_DRAWN = 4
 
 
 class DivergedError(InputError):
@@ -65,7 +67,10 @@ def fit(
     fabric.launch()  # the ranks meet here, so each has looked at the folder before rank 0 writes to it
     with ExitStack() as stack:
         if fabric.is_global_zero:
-            record = {"manifest": str(data.manifest.path.resolve()), "table": data.images.table_digest}
+            record: dict[str, Any] = {"manifest": str(data.manifest.path.resolve()), "table": data.images.table_digest}
+            if (boxes := data.images.boxes) is not None:
+                splits = [SPLITS[split] for split in data.images.splits]
+                record["regions"] = [[*box, split] for box, split in zip(boxes.tolist(), splits, strict=True)]
             stack.enter_context(run.writing(data.config, data.images.splits, data=fingerprint, **record))
         fabric.barrier()
         loop = _Loop(fabric, objective, speed, data, run, loggers if fabric.is_global_zero else (), callbacks)
@@ -145,7 +150,12 @@ class _Loop:
             padded=speed.static,
             gaps=(speed.compile or speed.cuda_graph) and data.images.survey(data.framing)[2],
             turning=data.augmentation() if objective.feed.route == "raw" else None,
+            max_channels=config.max_channels,
+            reads_undrawn=objective.reads_undrawn,
         )
+        writes = fabric.is_global_zero
+        self.keeps_best = writes and objective.metric is not None and VAL in data.images.splits and run.claim(run.best)
+        self.draws = writes and objective.picture is not None and run.claim(run.path / objective.picture)
         self.workers = hardware.loader_workers(config, self.device)
         self.unread: dict[str, Tensor] = {}  # sums of metrics that are still on the device
         self.described = self.stopping = False
@@ -186,7 +196,14 @@ class _Loop:
                     self._stop()
         if self.fabric.is_global_zero:
             self._publish(plot=True)  # a kill may have come between the last checkpoint and these files
-            self.run.update_record(status="finished")
+            self.run.update_record(status="finished", best=self.state.best)
+            self._summarise()
+
+    def _summarise(self) -> None:
+        if best := self.state.best:
+            log.info(report.summary(best, self.state.history))
+            if best["baseline"] is not None and best["score"] <= best["baseline"] + _LEAST_GAIN:
+                log.warning("The model is no better than that constant answer. Check the labels, or train for longer.")
 
     def _step(self, batches: Iterator[Batch]) -> None:
         config, progress, objective = self.config, self.progress, self.objective
@@ -252,12 +269,15 @@ class _Loop:
         state, per_epoch = self.state, self.batches.steps_per_epoch
         row = {"epoch": state.step // per_epoch, "step": state.step, "lr": self.lr}
         row |= {f"train_{name}": value / per_epoch for name, value in state.sums.items()}
-        row |= {f"val_{name}": value for name, value in self._validate().items()}
+        scores = self._validate()
+        baseline = scores.pop("baseline", None)
+        row |= {f"val_{name}": value for name, value in scores.items()}
         row["images_per_second"] = per_epoch * self.batches.batch_size / state.seconds
         row["data_wait"] = state.waited / state.seconds
-        if not math.isfinite(row.get("val_loss", 0.0)):
+        if not math.isfinite(scores.get("loss", scores.get("label_loss", 0.0))):
             self._diverge("the validation loss")
         state.history.append(row)
+        self._keep_if_best(scores, baseline)
         state.sums, state.seconds, state.waited = {}, 0.0, 0.0
         self._checkpoint()
         log.info(report.epoch_line(row, self.config.epochs))
@@ -267,12 +287,24 @@ class _Loop:
         self._call("on_train_epoch_end", row)
         self.timed_at = time.monotonic()
 
+    def _keep_if_best(self, scores: dict[str, float], baseline: float | None) -> None:
+        """Before the checkpoint: a run that is killed between the two repeats this epoch, and writes the file again."""
+        metric, best = self.objective.metric, self.state.best
+        if metric is None or not math.isfinite(score := scores.get(metric, math.nan)):
+            return
+        if best is None or (score <= best["score"] if metric == "loss" else score >= best["score"]):
+            self.state.best = {"metric": metric, "score": score, "epoch": len(self.state.history), "baseline": baseline}
+            if self.keeps_best:
+                self.objective.save(self.run.best)
+
     def _validate(self) -> dict[str, float]:
         rows, ranks = self.data.images.rows_of(VAL), self.fabric.world_size
         if not len(rows) or type(self.objective).tally is Objective.tally:
             return {}
         mine = rows[self.fabric.global_rank :: ranks]  # no row is repeated to even the ranks out
         size = max(1, self.batches.batch_size // (ranks * self.config.accumulate))
+        if self.config.max_channels:  # Validation has all channels, and must fit where a step does.
+            size = max(1, min(size, size * self.config.max_channels // len(self.data.images.channels)))
         batches = EvaluationBatches(self.data.images, mine if len(mine) else rows[:1], self.data.framing, size)
         workers = self.workers if len(batches) > 2 * self.workers else 0
         self.objective.eval()
@@ -297,7 +329,21 @@ class _Loop:
             report.write_metrics(self.run.metrics, self.state.history)
             if plot:
                 report.plot_curves(self.run.curves, self.state.history)
+                self._draw()
                 self.plotted_at = time.monotonic()
+
+    def _draw(self) -> None:
+        if self.draws and self.objective.picture:
+            images = self.data.images
+            rows = images.rows_of(VAL if VAL in images.splits else TRAIN)
+            rows = rows[:: math.ceil(len(rows) / _IMAGES_DRAWN)]
+            keep = images.available(rows)
+            keep &= keep.cumsum(1) <= (self.config.max_channels or keep.shape[1])
+            self.objective.eval()
+            with torch.no_grad():
+                batch = make_batch(images, rows, self.data.framing, keep).to(self.device)
+                self.objective.draw(batch, self.run.path / self.objective.picture)
+            self.objective.train()
 
     def _stop(self) -> NoReturn:
         """After SIGTERM, once the checkpoint is written."""

@@ -34,7 +34,7 @@ def test_a_short_demo_learns_and_checks_the_kernels(tmp_path):
 def test_doctor_checks_every_backend_that_can_run():
     result = CliRunner().invoke(app, ["doctor", "--json"])
     report = json.loads(result.stdout)
-    assert (result.exit_code, report["ok"], len(report["ops"])) == (0, True, 8)
+    assert (result.exit_code, report["ok"], len(report["ops"])) == (0, True, 9)
     for op in report["ops"].values():
         assert op["backends"][op["takes"]]["status"] == op["backends"]["triton"]["status"] == "ok"
         assert all(entry["status"] == "ok" or entry["reason"] for entry in op["backends"].values())

@@ -173,13 +173,14 @@ def test_limits_are_read_from_the_header(tmp_path):
     Image.new("L", (1, 1)).save(tmp_path / "a.png")
     png, header = (tmp_path / "a.png").read_bytes(), b"IHDR" + struct.pack(">IIBBBBB", 40000, 40000, 8, 0, 0, 0, 0)
     (tmp_path / "a.png").write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
-    tifffile.imwrite(tmp_path / "a.tif", np.zeros((8, 8), np.uint8), metadata=None)
+    tifffile.imwrite(tmp_path / "a.tif", np.zeros((2, 8, 8), np.uint8), metadata=None)  # One page is read by windows.
     with tifffile.TiffFile(tmp_path / "a.tif", mode="r+") as file:
-        for tag in ("ImageWidth", "ImageLength", "RowsPerStrip"):
-            file.pages[0].tags[tag].overwrite(40000)
+        for page in file.pages:
+            for tag in ("ImageWidth", "ImageLength", "RowsPerStrip"):
+                page.tags[tag].overwrite(40000)
     for name in ("a.png", "a.tif"):
         with pytest.raises(InputError, match="40,000 x 40,000 pixels, past the limit"):
-            read(tmp_path / name)
+            read(tmp_path / name, stack="max")
 
 
 @needs_real_files

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import chvit
-from chvit.data.windows import Window
+from chvit.data.batch import Batch
 from chvit.errors import InputError
 from chvit.inference.evaluation import evaluate
 from chvit.inference.outputs import embed, predict
-from chvit.inference.tiles import segment
+from chvit.inference.tiles import segmented
 from chvit.models.base import Backbone
 from chvit.runs.trained import TrainedModel
 from chvit.training.supervised import train
@@ -40,8 +40,14 @@ class Threshold(Backbone):
 
 def tiled(backbone, image, overlap):
     model = TrainedModel(backbone, ["a"], {"mean": [0.0], "std": [1.0]}, {"img_size": 16}, ["0", "1"])
-    with torch.no_grad():
-        return segment(model, model, Window([(0, image, None)], 0, 0, 16), True, overlap, 3)
+    found = np.full(image.shape, 9)
+
+    def run(windows):
+        return model(model.images(Batch(windows, 1))).softmax(1).detach()
+
+    for top, left, ids, _ in segmented(run, [(0, image, None)], 16, 2, overlap, 3):
+        found[top : top + ids.shape[1], left : left + ids.shape[2]] = ids[0]
+    return found
 
 
 @given(st.integers(1, 70), st.integers(1, 70), st.sampled_from([0, 0.25, 0.6]))
@@ -77,6 +83,7 @@ def test_a_unet_learns_masks_and_predicts_large_images(tmp_path):
     assert scores["dice"] > 0.85 and result["subsets"]["by_count"][0]["mean"] == pytest.approx(result["dice"])
 
     (tmp_path / "mine_masks").mkdir()
+    (tmp_path / "mine_masks/000001_mine.tif").touch()
     with pytest.raises(InputError, match="did not write"):
         predict(tmp_path / "run", manifest, tmp_path / "mine.csv")
     with pytest.raises(InputError, match="no feature vector"):

@@ -56,7 +56,7 @@ def test_only_a_result_is_replaced(trained, tmp_path, write):
 def test_the_advice_for_an_unknown_channel_fits_the_table(trained, tmp_path):
     table, manifest, run = trained
     renamed = write_table(manifest.with_name("blue.csv"), [{"FileName_Blue": row["FileName_DNA"]} for row in table])
-    with pytest.raises(InputError, match="Rename its column"):
+    with pytest.raises(InputError, match="Rename it, as in --rename"):
         embed(run, renamed, tmp_path / "e.csv")
     with pytest.raises(InputError, match="MODEL first"):
         chvit.load(manifest)
@@ -70,8 +70,8 @@ def test_model_arguments_may_be_joined_by_commas():
 def test_validation_counts_every_pixel_of_a_mask(tmp_path):
     table, manifest = make_blobs(tmp_path, [(32, 32)] * 4 + [(64, 96)])
     write_table(manifest, [row | {"split": "train" if i < 4 else "val"} for i, row in enumerate(table)])
-    with pytest.raises(InputError, match="--model unet"):
-        train(manifest, tmp_path / "run", **TINY)
+    with pytest.raises(InputError, match="--task segment"):
+        train(manifest, tmp_path / "run", task="classify", **TINY)
     options = {"model": "unet", "model_args": {"width": 4}, "img_size": 32, "epochs": 4, "accelerator": "cpu"}
     train(manifest, tmp_path / "run", lr=0.02, **options)
     reported = float(read_table(tmp_path / "run/metrics.csv")[-1]["val_dice"])

@@ -70,7 +70,8 @@ def test_a_hook_on_any_part_is_called_and_changes_nothing_else(part):
     expected = results(model, "torch")
     model.blocks[1].get_submodule(part).register_forward_hook(lambda *_: calls.append(part))
     torch.testing.assert_close(results(model, "torch"), expected, atol=1e-4, rtol=1e-4)
-    assert len(calls) == (2 if part == "mlp.drop" else 1)
+    # A hook on `attn` gets dense batches, as officially: one for each of the two lengths.
+    assert len(calls) == (2 if part in ("mlp.drop", "attn") else 1)
 
 
 @pytest.mark.parametrize("part", ["attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2"])

@@ -17,6 +17,8 @@ HERE = Path(__file__).parent
 RELEASE = json.loads((HERE / "interface.json").read_text())
 # None gives the numbers of True on a CPU, and the official ones on a GPU.
 NEW_DEFAULTS = {"resample_native": None}
+# Random scaling and gain erase a cell's size and its DNA content. A stored run holds the values that it was given.
+NEW_RECIPE = {"train": {"min_area": 1.0, "intensity": 0.0}}
 
 
 def faults_of(old, function):
@@ -77,7 +79,8 @@ def test_option_keywords_their_defaults_and_their_choices(command):
     kind, old = option_classes()[command], RELEASE["options"][command]
     assert set(old) <= {spec.name for spec in fields(kind)}
     defaults = kind.build({})
-    assert {name: getattr(defaults, name) for name in old} == {name: own["default"] for name, own in old.items()}
+    expected = {name: own["default"] for name, own in old.items()} | NEW_RECIPE.get(command, {})
+    assert {name: getattr(defaults, name) for name in old} == expected
     for name, own in old.items():
         assert [getattr(kind.build({name: choice}), name) for choice in own["choices"]] == own["choices"]
 

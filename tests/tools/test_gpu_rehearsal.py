@@ -43,7 +43,7 @@ def rows(files, name):
 
 def test_first(tmp_path):
     page, files = rehearse("first", tmp_path)
-    assert b"5 passed" in files["headline/log.txt"]
+    assert b"8 passed" in files["headline/log.txt"]
     assert [row["step"] for row in rows(files, "train/from_files.json")] == ["compiled", "eager"]
     ladder = {row["rung"]: row for row in rows(files, "jump16/train_step.json")}
     assert {name for name, row in ladder.items() if row["compiled"]} == {

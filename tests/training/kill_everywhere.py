@@ -17,6 +17,8 @@ import torch
 from chvit.training.supervised import train
 from tests.data.plates import TINY, make_plate
 
+AUGMENTED = {"min_area": 0.7, "intensity": 0.1}
+
 
 def run(folder: Path, name: str, fatal_write: int = 0) -> int:
     if pid := os.fork():
@@ -30,7 +32,7 @@ def run(folder: Path, name: str, fatal_write: int = 0) -> int:
 
     os.replace = replace_or_die
     options = {"checkpoint_seconds": 0, "cache_dir": folder / f"cache-{name}", "resume": True, "lr": 0.01}
-    train(folder / "plate.csv", folder / name, **TINY, **options)
+    train(folder / "plate.csv", folder / name, **TINY, **AUGMENTED, **options)
     os._exit(0)
 
 
@@ -38,7 +40,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     root = Path(sys.argv[1])
     make_plate(root)
-    train(root / "plate.csv", root / "whole", **TINY, lr=0.01)
+    train(root / "plate.csv", root / "whole", **TINY, **AUGMENTED, lr=0.01)
     for write in itertools.count(1):
         if (status := run(root, f"killed-{write}", write)) == 0:
             break

@@ -25,6 +25,7 @@ from tests.data.test_loader import image_set
 CELLS = Path(__file__).parents[3] / "shared/data/cell_cycle/cells.npz"
 SMALL = {"model_args": {"embed_dim": 16, "depth": 2, "num_heads": 1}, "workers": 0, "precision": "fp32"}
 SMALL |= {"patch_size": 4, "batch_size": 8, "epochs": 2, "lr": 1e-3, "drop_path": 0.3, "val_fraction": 0.0}
+SMALL |= {"min_area": 0.7, "intensity": 0.1}
 DINO = {"prototypes": 8, "head_width": 8, "bottleneck": 4, "local_crops": 2, "local_size": 4, "hcs": "balanced"}
 
 
@@ -128,7 +129,7 @@ def test_every_route_of_the_pixels_trains_alike(tmp_path, monkeypatch):
     raw = train(manifest, tmp_path / "raw", **options)
     assert how(tmp_path / "raw")["pixels"] == "raw"
     for route in "fused", "converted":
-        monkeypatch.setattr(Feed, "choose", lambda *_, route=route: Feed(route))
+        monkeypatch.setattr(Feed, "choose", lambda *_, route=route, **__: Feed(route))
         assert_same(raw, train(manifest, tmp_path / route, **options), atol=1e-4)
 
 

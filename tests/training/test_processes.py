@@ -53,9 +53,12 @@ def test_a_run_killed_at_any_write_resumes_to_the_same_bits(tmp_path):
 def test_two_processes_train_to_the_result_of_one(tmp_path, launcher):
     """With HCS, augmentation and drop-path on, a batch that does not halve evenly, and an odd validation split."""
     _, manifest = make_plate(tmp_path, 27)
-    train(manifest, tmp_path / "one", **TINY | {"batch_size": 7, "lr": 0.001, "drop_path": 0.5})
+    options = {"batch_size": 7, "lr": 0.001, "drop_path": 0.5, "min_area": 0.7, "intensity": 0.1}
+    # The keys' bias has no gradient but rounding noise, which Adam follows where larger weights lift it above its eps.
+    options |= {"weight_std": 0.02, "embedding_std": 0.02}
+    train(manifest, tmp_path / "one", **TINY | options)
     command = ["-m", "chvit", "train", manifest, "--out", tmp_path / "two", *TINY_FLAGS, "--epochs", 2]
-    command += ["--batch-size", 7, "--lr", 0.001, "--drop-path", 0.5]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     if launcher == "--devices":
         assert finish(python(*command, "--devices", 2)).count("epoch 2/2") == 1
     else:

@@ -21,6 +21,20 @@ class Source(NamedTuple):
         return self.path if self.index is None else f"{self.path}[{self.index}]"
 
 
+class Grid(NamedTuple):
+    """Where an image's pixels lie on the map: its coordinate system as WKT, its affine transform, and its size."""
+
+    crs: str
+    transform: tuple[float, ...]
+    height: int
+    width: int
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """[3, 3]: from column, row and 1 to x, y and 1."""
+        return np.array([*self.transform, 0, 0, 1]).reshape(3, 3)
+
+
 class OpenImage(NamedTuple):
     """`axes` has a letter per dimension: Y, X, C (channels), Z, T, R (positions), or Q for pages of no stated kind.
 
@@ -39,3 +53,5 @@ class OpenImage(NamedTuple):
     touched: tuple[str, ...] = ()  # other files that its pixels depend on, or would if they existed
     lazy_type: np.dtype | None = None  # the pixels' type, in a format whose windows are read on their own
     is_raster: bool = False
+    may_hide: bool = False  # read by windows, and `decode` may give a masked array
+    alpha_hides: bool = False  # read by windows, and the last band is a mask

@@ -59,6 +59,16 @@ class FolderTable:
                 yield None, [path.as_posix(), *reversed(folders)]
 
 
+class ImageTable:
+    """One image, as its own list."""
+
+    def __init__(self, image: Path) -> None:
+        self.columns, self._name = ["path"], image.name
+
+    def rows(self) -> Iterator[tuple[int | None, list[str]]]:
+        yield None, [self._name]
+
+
 class PlateTable:
     """One row per field of an OME-Zarr plate."""
 

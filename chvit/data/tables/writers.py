@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from chvit.errors import InputError, require
-from chvit.files import atomic_write
+from chvit.files import atomic_write, drafting
 
 _SIGNED_NUMBER = re.compile(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _ROW_GROUP_BYTES = 16 << 20
@@ -32,8 +32,10 @@ def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
 
 
 def check_table_path(path: Path) -> None:
-    if path.suffix.lower() not in (".parquet", ".csv", ".tsv") or path.is_dir():
-        raise InputError(f"--out is {path}; it must name a file that ends in .parquet, .csv or .tsv")
+    if path.suffix.lower() not in (".parquet", ".csv", ".tsv", ".h5ad") or path.is_dir():
+        raise InputError(f"--out is {path}; it must name a file that ends in .parquet, .csv, .tsv or .h5ad")
+    if path.suffix.lower() == ".h5ad":
+        require("anndata", "anndata")
 
 
 @contextmanager
@@ -43,8 +45,9 @@ def table_writer(
     """Yield `write(text rows, float32 [rows, numbers])`. `types` are the Arrow types that text columns once had."""
     check_table_path(path)
     with atomic_write(path) as draft:
-        if path.suffix.lower() == ".parquet":
-            yield from _parquet(draft, text_columns, number_columns, types)
+        if binary := {".parquet": _parquet, ".h5ad": _anndata}.get(path.suffix.lower()):
+            with binary(draft, text_columns, number_columns, types) as write_binary:
+                yield write_binary
             return
         with draft.open("w", newline="", encoding="utf-8", errors="replace") as file:
             writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
@@ -57,6 +60,7 @@ def table_writer(
             yield write
 
 
+@contextmanager
 def _parquet(
     path: Path, text_columns: Sequence[str], number_columns: Sequence[str], types: Sequence[Any]
 ) -> Iterator[WriteRows]:
@@ -88,3 +92,42 @@ def _parquet(
         yield write
         if held_texts:
             flush()
+
+
+@contextmanager
+def _anndata(
+    path: Path, text_columns: Sequence[str], number_columns: Sequence[str], types: Sequence[Any]
+) -> Iterator[WriteRows]:
+    """The numbers go into `X` as they come. The texts wait in a Parquet file, and enter `obs` a column at a time."""
+    h5py, pandas = require("h5py", "data"), require("pandas", "anndata")
+    write_element = require("anndata.io", "anndata").write_elem
+    with h5py.File(path, "w") as file, drafting(path.with_suffix(".parquet")) as waiting:
+        file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
+        width = len(number_columns)
+        growing = {"maxshape": (None, width), "chunks": (max(1, (1 << 16) // width), width)}
+        write_element(file, "X", np.empty((0, width), np.float32), dataset_kwargs=growing)
+        write_element(file, "var", pandas.DataFrame(index=pandas.Index(number_columns, dtype=object)))
+        matrix = file["X"]
+        with _parquet(waiting, text_columns, [], types) as write_texts:
+
+            def write(texts: Sequence[Sequence[str]], numbers: np.ndarray) -> None:
+                write_texts(texts, numbers[:, :0])
+                matrix.resize(len(matrix) + len(numbers), 0)
+                matrix[len(matrix) - len(numbers) :] = numbers
+
+            yield write
+        index = pandas.Index(map(str, range(len(matrix))), dtype=object)
+        write_element(file, "obs", pandas.DataFrame(index=index))
+        names: list[str] = []
+        with require("pyarrow.parquet", "data").ParquetFile(waiting) as table:
+            for column in text_columns:
+                values = table.read([column]).column(0).to_numpy()
+                if values.dtype.kind not in "biuf":
+                    codes, distinct = pandas.factorize(values, sort=True)
+                    values = pandas.Categorical.from_codes(codes, pandas.Index(map(str, distinct), dtype=object))
+                name = column.replace("/", "_")  # HDF5 would make a folder of it.
+                while name in names or (name != column and name in text_columns):
+                    name += "_"
+                write_element(file["obs"], name, values)
+                names.append(name)
+        file["obs"].attrs["column-order"] = names

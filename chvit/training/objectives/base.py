@@ -18,6 +18,9 @@ class Objective(nn.Module):
 
     feed = Feed()
     untraceable: str | None = None  # why `forward` can be neither compiled nor captured
+    metric: str | None = None  # the validation score that picks the best model: the highest, or the lowest "loss"
+    reads_undrawn = False  # its batches hold the planes that sampling has left out, too
+    picture: str | None = None  # the name of the file that `draw` writes
 
     def prepare(self, batch: Batch, progress: Progress) -> Any:
         """The host's work, such as random draws and the layout, as nested tuples of tensors for `forward`."""
@@ -29,6 +32,10 @@ class Objective(nn.Module):
 
     def save(self, path: Path) -> None:
         """Write the model that users will load."""
+        raise NotImplementedError
+
+    def draw(self, batch: Batch, path: Path) -> None:
+        """Show what the model makes of a few images."""
         raise NotImplementedError
 
     def tokens(self, batch: Batch) -> int:
@@ -47,5 +54,5 @@ class Objective(nn.Module):
         return torch.zeros(0, dtype=torch.float64)
 
     def scores(self, tally: Tensor) -> dict[str, float]:
-        """The validation metrics, from the sum of all tallies."""
+        """The validation metrics, from the sum of all tallies. "baseline" is the `metric` of a constant answer."""
         return {}

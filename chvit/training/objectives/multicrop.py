@@ -107,4 +107,4 @@ def crop_features(
         parts = [backbone.tokenize(x, **keywords) for x, keywords in calls]
         return backbone.encode(Tokens.join(parts, padded=backbone.reads == "tokens"), drop_path)
     factors: Any = [None] * len(pairs) if drop_path is None else drop_path.split([one.keep.shape[0] for one in layouts])
-    return torch.cat([model.run(*pair, features=True, drop_path=own) for pair, own in zip(pairs, factors, strict=True)])
+    return torch.cat([model.run(*pair, "cls", drop_path=own) for pair, own in zip(pairs, factors, strict=True)])

@@ -1,0 +1,69 @@
+"""Three small labelled sets as manifests, and a `chvit train` on one of them with its scores and its time."""
+
+import csv
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import harness  # noqa: F401  (puts the checkout on the path)
+import numpy as np
+
+from chvit.cli.demo import scene
+from chvit.data.tables.writers import write_csv
+from chvit.errors import require
+from chvit.inference import evaluate
+from chvit.training import train
+
+SMALL = {"embed_dim": 64, "depth": 4, "num_heads": 2}
+CELLS = {"crop_size": 40, "img_size": 40}
+WITHOUT_DNA = ["brightfield", "darkfield"]
+
+
+def strip(folder: Path, images: np.ndarray, labels: Any, splits: Any, names: Any = None) -> Path:
+    """The manifest of images [N, C, S, S], which lie one below the other in one file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    count, channels, side, _ = images.shape
+    metadata = {"axes": "CYX", "Channel": {"Name": names or [str(i) for i in range(channels)]}}
+    planes = images.transpose(1, 0, 2, 3).reshape(channels, -1, side)
+    require("tifffile", "data").imwrite(
+        folder / "all.ome.tif", planes, photometric="minisblack", ome=True, metadata=metadata
+    )
+    rows = [("all.ome.tif", side // 2, i * side + side // 2, labels[i], splits[i]) for i in range(count)]
+    write_csv(folder / "manifest.csv", [("path", "x", "y", "label", "split"), *rows])
+    return folder / "manifest.csv"
+
+
+def pines(folder: Path) -> Path:
+    """The demo's crops of 3 x 3 pixels in 12 bands. Those of its held-out regions validate."""
+    parts = scene.load()
+    images, labels = (np.concatenate([getattr(part, name) for part in parts]) for name in ("images", "labels"))
+    return strip(folder, images, labels, ["train"] * len(parts[0].labels) + ["val"] * len(parts[1].labels))
+
+
+def digits(folder: Path) -> Path:
+    """scikit-learn's digits of 8 x 8 pixels. Every fifth validates."""
+    data = require("sklearn.datasets", "examples").load_digits()
+    splits = ["train" if i % 5 else "val" for i in range(len(data.target))]
+    return strip(folder, data.images[:, None].astype(np.uint8), data.target, splits)
+
+
+def toy_cells(folder: Path) -> Path:
+    """Noise in the layout of the cells, for a rehearsal."""
+    images = np.random.default_rng(0).integers(0, 1000, (24, 3, 40, 40), np.uint16)
+    splits = ["train"] * 16 + ["val", "test"] * 4
+    return strip(folder, images, ["G1", "G1", "S", "S"] * 6, splits, ["brightfield", "DNA", "darkfield"])
+
+
+def trained(manifest: Path, split: str, subsets: dict[str, Any], **options: Any) -> dict[str, float]:
+    """The last model's accuracy on `split` for each of the named `subsets` of channels, and the seconds of training."""
+    logging.getLogger("chvit").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as run:
+        model = train(manifest, run, progress=False, workers=0, **options)
+        with Path(run, "metrics.csv").open(newline="") as file:
+            epochs = len(list(csv.DictReader(file)))
+    scores = {
+        name: evaluate(model, manifest, split=split, channels=channels, progress=False, compile=False)["accuracy"]
+        for name, channels in subsets.items()
+    }
+    return scores | {"epochs": epochs}

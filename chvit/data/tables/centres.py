@@ -1,0 +1,71 @@
+"""The centres of a manifest's crops: CellProfiler's columns for them, and what they are measured in."""
+
+import logging
+import re
+from collections.abc import Sequence
+
+from chvit.data.images import grids
+from chvit.data.images.opened import Grid
+from chvit.errors import InputError
+
+log = logging.getLogger("chvit")
+
+# In a table of images, Mean_Nuclei_Location_Center_X is no cell's place.
+_LOCATION = re.compile(r"(?!(?:mean|median|stdev)_)(?:(.+)_)?location_center_x")
+_PREFERRED_OBJECTS = ("", "nuclei", "nucleus", "cells", "cell")
+_LONGITUDES = ("lon", "long", "lng", "longitude")
+PIXELS, MAP = "pixels", "map"
+
+Point = tuple[float, float]
+
+
+def location_columns(columns: Sequence[str], keys: Sequence[str], path: object) -> tuple[str, str] | None:
+    """The names of `Location_Center_X` and `_Y`. `keys` are the columns in lower case and with underscores."""
+    found = {
+        match[1] or "": (column, column[:-1] + "Y")
+        for column, key in zip(columns, keys, strict=True)
+        if (match := _LOCATION.fullmatch(key))
+    }
+    if len(found) <= 1:
+        return next(iter(found.values()), None)
+    listed = ", ".join(x for x, _ in found.values())
+    chosen = next((found[name] for name in _PREFERRED_OBJECTS if name in found), None)
+    if chosen is None:
+        raise InputError(f"{path} has the centres of several objects ({listed}); choose with --x-column and --y-column")
+    log.warning(f"{path} has {listed}; the crops lie round {chosen[0]}. --x-column and --y-column name another.")
+    return chosen
+
+
+def check_coordinates(coordinates: str | None) -> str | None:
+    if coordinates is None or coordinates.lower() in (PIXELS, MAP):
+        return coordinates and coordinates.lower()
+    grids.system(coordinates)
+    return coordinates
+
+
+def guess_coordinates(x_key: str, point: Point, grid: Grid, path: object) -> str:
+    """What a table's centres are given in, by the name of its column and by its first row."""
+    if x_key.removeprefix("metadata_") in _LONGITUDES:
+        return "EPSG:4326"
+    on_the_map, in_pixels = _lies_on(grids.to_pixels(grid, point), grid), _lies_on(point, grid)
+    if on_the_map and in_pixels:
+        log.warning(f"The centres in {path} fit both pixels and the map, and are read as pixels; see --coordinates.")
+    return MAP if on_the_map and not in_pixels else PIXELS
+
+
+def in_pixels(point: Point, coordinates: str, grid: Grid | None, file: object) -> Point:
+    if coordinates == PIXELS:
+        return point
+    if grid is None:
+        raise InputError(f"{file} has no georeference, so x and y cannot be in map coordinates; see --coordinates")
+    if not _lies_on(centre := grids.to_pixels(grid, point, None if coordinates == MAP else coordinates), grid):
+        where = "its own map coordinates" if coordinates == MAP else coordinates
+        raise InputError(
+            f"x={point[0]:.10g}, y={point[1]:.10g}, read in {where}, lies outside {file}; x is east and y is north, "
+            "and --coordinates names another system"
+        )
+    return centre
+
+
+def _lies_on(centre: Point, grid: Grid) -> bool:
+    return -0.5 <= centre[0] <= grid.width and -0.5 <= centre[1] <= grid.height

@@ -1,0 +1,132 @@
+"""The results of a job so far: files that each hold the rows of one range of the manifest."""
+
+import hashlib
+import json
+import re
+import time
+import zlib
+from array import array
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from chvit.data.tables.readers import Table
+from chvit.errors import InputError
+from chvit.files import atomic_write
+
+FORMAT_VERSION = 1
+_SECONDS = 20
+_MOST_BYTES = 32 << 20
+_MOST_CELLS = 1 << 20
+_NAME = re.compile(r"(\w+)-(\d+)-(\d+)-(\w+)\.npz")
+
+
+class Results(NamedTuple):
+    """Rows of the output: the manifest row that each comes from, its texts, and its float32 values."""
+
+    numbers: Sequence[int]
+    texts: Sequence[Sequence[str]]
+    values: np.ndarray
+
+    def within(self, rows: range) -> "Results":
+        start, stop = np.searchsorted(self.numbers, [rows.start, rows.stop])
+        return Results(self.numbers[start:stop], self.texts[start:stop], self.values[start:stop])
+
+
+class Skipped(NamedTuple):
+    number: int
+    reason: str
+    cells: Sequence[str]
+
+
+class Pieces:
+    """A piece counts while its `key`, which stands for the model and the options, and its rows' cells are the same."""
+
+    def __init__(self, folder: Path, key: str, table: Table) -> None:
+        self.folder, self.key = folder, key
+        rows = ("\x1f".join(cells).encode(errors="replace") for _, cells in table.rows())
+        self._checksums = array("I", map(zlib.crc32, rows))
+        self.count = len(self._checksums)
+
+    def digest(self, rows: range) -> str:
+        return hashlib.blake2b(self._checksums[rows.start - 1 : rows.stop - 1], digest_size=8).hexdigest()
+
+    def _names(self) -> list[re.Match[str]]:
+        return [match for file in self.folder.glob("*.npz") if (match := _NAME.fullmatch(file.name))]
+
+    def has_others(self) -> bool:
+        """Whether all that was done here had another key."""
+        keys = {name[1] for name in self._names()}
+        return bool(keys) and self.key not in keys
+
+    def cover(self, rows: range) -> list[tuple[range, Path | None]]:
+        """`rows` in parts, in order, each with the piece that holds it, or None."""
+        found = [(range(int(name[2]), int(name[3])), name) for name in self._names() if name[1] == self.key]
+        parts: list[tuple[range, Path | None]] = []
+        at = rows.start
+        for own, name in sorted(found, key=lambda item: item[0].start):
+            if at < min(own.stop, rows.stop) and own.start < rows.stop and name[4] == self.digest(own):
+                parts += [(range(at, own.start), None)] * (own.start > at)
+                parts.append((range(max(at, own.start), at := min(own.stop, rows.stop)), self.folder / name[0]))
+        return parts + [(range(at, rows.stop), None)] * (at < rows.stop)
+
+    def save(self, rows: range, results: Results, skipped: Sequence[Skipped]) -> None:
+        texts = np.frombuffer(json.dumps([results.texts, skipped]).encode(), np.uint8)
+        with atomic_write(self.folder / f"{self.key}-{rows.start}-{rows.stop}-{self.digest(rows)}.npz") as draft:
+            np.savez(draft, numbers=np.array(results.numbers, np.int64), texts=texts, values=results.values)
+
+    def read(self, rows: range) -> Iterator[tuple[Results, list[Skipped]]]:
+        for part, file in self.cover(rows):
+            try:
+                with np.load(file or self.folder) as piece:
+                    (texts, skipped), numbers, values = (
+                        json.loads(piece["texts"].tobytes()),
+                        piece["numbers"],
+                        piece["values"],
+                    )
+            except Exception:  # Damage comes as errors of zipfile, NumPy, JSON and the system.
+                if file is not None:
+                    file.unlink(missing_ok=True)
+                raise InputError(
+                    f"the results of rows {part.start:,} to {part.stop - 1:,} in {self.folder} are damaged or gone; "
+                    "pass --resume to make them again"
+                ) from None
+            yield Results(numbers, texts, values).within(part), [Skipped(*own) for own in skipped if own[0] in part]
+
+
+class PieceWriter:
+    """Takes the results of the rows from `start` on, in order, and saves them every 20 seconds."""
+
+    def __init__(self, pieces: Pieces, start: int) -> None:
+        self._pieces, self._start, self._last = pieces, start, start
+        self._held: list[Results] = []
+        self._skipped: list[Skipped] = []
+        self._saved_at, self._load = time.monotonic(), 0.0
+
+    def skip(self, number: int, cells: Sequence[str], error: InputError) -> None:
+        self._skipped.append(Skipped(number, str(error), cells))
+
+    def add(self, results: Results) -> None:
+        self._held.append(results)
+        self._last = results.numbers[-1]
+        self._load += max(results.values.nbytes / _MOST_BYTES, len(results.texts) * len(results.texts[0]) / _MOST_CELLS)
+        if self._load >= 1 or time.monotonic() - self._saved_at >= _SECONDS:
+            self.save()
+
+    def save(self, stop: int | None = None) -> None:
+        """The rows before `stop`. By default that is the latest one, since more of its cells may follow."""
+        rows = range(self._start, self._last if stop is None else stop)
+        if not rows:
+            return
+        numbers, texts, values = (
+            zip(*self._held, strict=True) if self._held else ((), (), [np.empty((0, 0), np.float32)])
+        )
+        held = Results(
+            [n for own in numbers for n in own], [text for own in texts for text in own], np.concatenate(values)
+        )
+        self._pieces.save(rows, held.within(rows), sorted(own for own in self._skipped if own.number in rows))
+        self._held = [held.within(range(rows.stop, self._last + 1))]
+        self._skipped = [own for own in self._skipped if own.number not in rows]
+        self._start, self._saved_at, self._load = rows.stop, time.monotonic(), 0.0

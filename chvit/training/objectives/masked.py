@@ -1,0 +1,195 @@
+"""Masked training, after ChA-MAEViT (Pham, Caicedo and Plummer, 2025): from some patches of some channels, to all."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from chvit.data.augment import Augmentation, View
+from chvit.data.batch import Batch, Drawn, PlaneGroup, uniform
+from chvit.errors import InputError
+from chvit.models.decoder import Decoder, Places
+from chvit.models.layers.calls import ranks
+from chvit.runs import report
+from chvit.runs.schedules import Progress
+from chvit.runs.trained import Layout, TrainedModel
+from chvit.training.config import RunConfig
+from chvit.training.feed import Feed, drop_path_factors
+from chvit.training.objectives.base import Objective
+from chvit.training.objectives.criteria import Criterion
+from chvit_kernels.runtime import to_device
+
+_FOURIER_WEIGHT = 0.01
+_PATCH_STREAM = 1 << 21  # clear of the streams of augmented views and of drop-path
+_STILL = Augmentation("none", "none", (1, 1), 0)
+_DRAWN_CHANNELS = 8
+
+
+class Inputs(NamedTuple):
+    """`weights` [K, N] is each patch's share of the loss: 0 for one that the encoder sees, and for padding."""
+
+    planes: PlaneGroup
+    view: View
+    layout: Layout
+    places: Places
+    weights: Tensor
+    drop_path: Tensor | None
+    targets: Tensor | None
+
+
+def visible_patches(seeds: np.ndarray, channels: np.ndarray, patches: int, count: int) -> np.ndarray:
+    """[K, count], in rising order. A plane's draw depends on its image's seed and its channel alone."""
+    scores = uniform(seeds ^ (channels.astype(np.uint64) << np.uint64(40)), _PATCH_STREAM, patches)
+    return np.sort(scores.argsort(1)[:, :count], 1)
+
+
+def as_patches(planes: Tensor, size: int) -> Tensor:
+    """[K, S, S] -> [K, N, size * size]. Pixels past the last whole patch are dropped."""
+    return planes.unfold(1, size, size).unfold(2, size, size).flatten(3).flatten(1, 2)
+
+
+def _moments(patches: Tensor) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(patches, 2, correction=0, keepdim=True)
+    return mean, (variance + 1e-6).sqrt()
+
+
+class Masked(Objective):
+    """Hides the share `hidden` of each drawn channel's patches, and all of the channels that were not drawn.
+
+    With a `criterion`, the same pass also learns the labels, whose loss gets `label_weight`.
+    """
+
+    reads_undrawn = True
+    picture = "reconstructions.png"
+    fourier: Tensor
+
+    def __init__(
+        self,
+        model: TrainedModel,
+        feed: Feed,
+        augment: Augmentation,
+        config: RunConfig,
+        hidden: float,
+        criterion: Criterion | None = None,
+        label_weight: float = 0.0,
+    ) -> None:
+        super().__init__()
+        backbone, self.size = model.backbone, model.backbone.patch_size or 1
+        self.model, self.feed, self.augment = model, feed, augment
+        self.criterion, self.label_weight = criterion, label_weight
+        self.untraceable, self.metric = backbone.untraceable, "loss" if criterion is None else criterion.metric
+        self.patches = (model.framing.img_size // self.size) ** 2
+        self.visible = max(1, int((1 - hidden) * self.patches + 1e-9))
+        if self.visible == self.patches and (config.hcs == "none" or len(model.channel_names) == 1):
+            raise InputError(
+                f"--reconstruct {hidden:g} hides none of a channel's {self.patches} patch(es), and no channel is "
+                "dropped; raise it, lower --patch-size, or pass --hcs balanced"
+            )
+        self.is_axial = backbone.config.get("attention") == "axial"
+        width = config.decoder_width or max(32, backbone.num_features // 64 * 32)
+        self.decoder = Decoder(
+            backbone.num_features, width, config.decoder_depth, len(model.channel_names), self.patches, self.size
+        )
+        # A patch's Fourier transform as a real matrix, which compiles where complex numbers would not.
+        basis = torch.fft.fft2(torch.eye(self.size**2).unflatten(1, (self.size, self.size)), norm="ortho").flatten(1)
+        self.register_buffer("fourier", torch.cat([basis.real, basis.imag], 1), persistent=False)
+
+    def save(self, path: Path) -> None:
+        self.model.save(path)
+
+    def tokens(self, batch: Batch) -> int:
+        planes = int((batch.drawn.keep if batch.drawn else batch.keep).sum())
+        return len(batch) * (1 + self.model.backbone.config.get("memory_tokens", 0)) + planes * self.visible
+
+    def prepare(self, batch: Batch, progress: Progress) -> Inputs:
+        return self._inputs(batch, self.feed, self.augment)
+
+    def _inputs(self, batch: Batch, feed: Feed, augment: Augmentation) -> Inputs:
+        model, planes, (drawn, capacity) = (
+            self.model,
+            feed.planes(self.model, batch),
+            batch.drawn or Drawn(batch.keep, 0),
+        )
+        image, channel = batch.keep.nonzero().T
+        visible = torch.arange(self.visible).repeat(len(planes.pixels), 1)
+        # Axial attention joins a patch across the channels, so there they all keep the same ones.
+        streams = channel.numpy() * (not self.is_axial)
+        visible[: len(image)] = torch.from_numpy(
+            visible_patches(batch.seeds[image.numpy()], streams, self.patches, self.visible)
+        )
+        hidden = torch.zeros(len(visible), self.patches)
+        hidden[: len(image)] = 1
+        hidden[: len(image)].scatter_(
+            1, visible[: len(image)], (~drawn[image, channel])[:, None].float().expand(-1, self.visible)
+        )
+        counts = (batch.keep.sum(1) * self.patches - drawn.sum(1) * self.visible).clamp(min=1)
+        hidden[: len(image)] /= counts[image, None] * len(batch)
+        moves = augment.resamples or {augment.flips, augment.rotations} != {"none"}
+        return Inputs(
+            planes,
+            augment.draw(batch.seeds, batch.keep.shape[1], batch.device, moves=moves),
+            model.lay_out(drawn, ranks(batch.keep), model.framing.img_size, capacity, visible),
+            Places.of(batch.keep, visible, self.patches, batch.device, self.is_axial),
+            to_device(hidden, batch.device),
+            drop_path_factors(model.backbone, batch.seeds),
+            batch.targets,
+        )
+
+    def _reconstruct(self, inputs: Inputs, feed: Feed) -> tuple[Tensor, Tensor, Tensor]:
+        """The features [B, D]; the true patches [K, N, P * P]; and the decoder's, each normalised by itself."""
+        model, planes = self.model, inputs.planes
+        pixels = inputs.view.of_planes(feed.normalised(model, planes), planes.slots, model.framing.img_size)
+        encoded = model.run(pixels, inputs.layout, "tokens", drop_path=inputs.drop_path)
+        return encoded.features, as_patches(pixels, self.size), self.decoder(encoded, inputs.places).float()
+
+    def _loss(self, true: Tensor, guessed: Tensor, weights: Tensor) -> Tensor:
+        with torch.autocast(true.device.type, enabled=False):
+            mean, spread = _moments(true)
+            true = (true - mean) / spread
+            magnitudes = [
+                ((own @ self.fourier).unflatten(2, (2, -1)).square().sum(2) + 1e-12).sqrt() for own in (true, guessed)
+            ]
+            errors = (guessed - true).square() + _FOURIER_WEIGHT * (magnitudes[0] - magnitudes[1]).abs()
+            return (errors.mean(2) * weights).sum()
+
+    def forward(self, inputs: Inputs) -> dict[str, Tensor]:
+        features, true, guessed = self._reconstruct(inputs, self.feed)
+        loss = self._loss(true, guessed, inputs.weights)
+        if self.criterion is None:
+            return {"loss": loss}
+        own = self.criterion(self.model.read_out(features, inputs.layout.keep), inputs.targets)
+        return own | {"loss": loss + self.label_weight * own["loss"], "label_loss": own["loss"], "reconstruction": loss}
+
+    def tally(self, batch: Batch) -> Tensor:
+        """Labels are scored with nothing hidden."""
+        if self.criterion is not None:
+            assert batch.targets is not None
+            return self.criterion.tally(self.model(self.model.images(batch), batch.keep), batch.targets)
+        inputs = self._inputs(batch, Feed(), _STILL)
+        loss = self._loss(*self._reconstruct(inputs, Feed())[1:], inputs.weights).double()
+        return len(batch) * torch.stack([torch.ones_like(loss), loss])
+
+    def scores(self, tally: Tensor) -> dict[str, float]:
+        if self.criterion is None:
+            return {"loss": float(tally[1] / tally[0])}
+        scores = self.criterion.scores(tally)
+        return {"label_loss": scores.pop("loss"), **scores}
+
+    def draw(self, batch: Batch, path: Path) -> None:
+        """The last image loses a whole channel. A hidden patch is drawn with the mean and spread of the true one."""
+        batch.seeds, drawn = np.arange(len(batch), dtype=np.uint64), batch.keep.clone()
+        drawn[-1, drawn[-1].int().argmax()] = bool(drawn[-1].sum() == 1)
+        batch.drawn = Drawn(drawn, 0)
+        inputs = self._inputs(batch, Feed(), _STILL)
+        _, true, guessed = self._reconstruct(inputs, Feed())
+        (mean, spread), hidden, across = _moments(true), inputs.weights[..., None] > 0, int(self.patches**0.5)
+        views = torch.stack(
+            [true, true.masked_fill(hidden, torch.nan), torch.where(hidden, guessed * spread + mean, true)], 1
+        )
+        views = views.view(-1, 3, across, across, self.size, self.size).transpose(3, 4).flatten(4).flatten(2, 3)
+        shown = batch.keep.any(0).nonzero()[:_DRAWN_CHANNELS, 0]
+        dense = views.new_full((*batch.keep.shape, *views.shape[1:]), torch.nan).cpu()
+        dense[batch.keep] = views.cpu()
+        report.plot_reconstructions(path, dense[:, shown].numpy(), [self.model.channel_names[i] for i in shown])

@@ -1,0 +1,174 @@
+"""Shards, processes, kills and bad rows all give the table of one plain run."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from chvit.errors import InputError
+from chvit.inference import embed, pieces
+from chvit.inference.processes import Team
+from tests.data.plates import read_table, write_table
+from tests.inference.screens import bare, make_screen, read
+from tests.training.test_processes import ENVIRONMENT, finish, python
+
+FIELDS = 7
+FIXED = {"pixel_mean": [500.0] * 2, "pixel_std": [200.0] * 2}
+
+
+@pytest.fixture
+def rows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return make_screen(tmp_path, FIELDS)[0]
+
+
+def run(out, model=None, **options):
+    return embed(model or bare(), "fields.csv", out, accelerator="cpu", **options)
+
+
+def counting(**keywords):
+    """A model, and the list of its batches' sizes."""
+    model, sizes = bare(**keywords), []
+    forward = model.forward_features
+    model.forward_features = lambda *x, **given: sizes.append(len(found := forward(*x, **given))) or found
+    return model, sizes
+
+
+def assert_same(*parts, expected="plain.parquet"):
+    (texts, features), (own_texts, own) = read(expected), zip(*map(read, parts), strict=True)
+    pd.testing.assert_frame_equal(pd.concat(own_texts, ignore_index=True), texts)
+    np.testing.assert_allclose(np.concatenate(own), features, atol=1e-5)
+
+
+def assert_tidy():
+    assert not [*Path().glob("*.unfinished"), *Path().glob(".*partial*")]
+
+
+@pytest.mark.parametrize("count", [2, 3, FIELDS + 2])
+def test_the_shards_in_order_are_the_whole_table(rows, count):
+    assert run("plain.parquet") == 3 * FIELDS
+    for index in range(count):
+        run(f"{index}.parquet", shard=f"{index}/{count}", batch_size=1 + index)
+    assert_same(*(f"{index}.parquet" for index in range(count)))
+    assert_tidy()
+
+
+@pytest.mark.parametrize("shard", ["2/2", "-1/2", "1", "0/0", "a/b"])
+def test_a_bad_shard_is_refused(rows, shard):
+    with pytest.raises(InputError, match="I from 0 to N - 1"):
+        run("out.parquet", shard=shard)
+
+
+def test_two_processes_of_torchrun_give_one_table(rows):
+    bare().save("model.safetensors")
+    run("plain.parquet")
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    finish(python(*launch, "-m", "chvit", "embed", "model.safetensors", "fields.csv", "--out", "two.parquet"))
+    assert_same("two.parquet")
+    assert_tidy()
+
+
+def test_a_second_process_of_devices_does_its_share(rows, monkeypatch):
+    run("plain.parquet")
+    real, started = pieces.PieceWriter.save, []
+
+    def save_then_wait(self, stop=None):
+        real(self, stop)
+        started[0].wait(300)
+
+    popen = subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
+    monkeypatch.setattr(pieces.PieceWriter, "save", save_then_wait)
+    monkeypatch.setattr(
+        pieces.PieceWriter,
+        "add",
+        lambda self, own, add=pieces.PieceWriter.add: mine.extend(own.numbers) or add(self, own),
+    )
+    mine = []
+    assert run("two.parquet", devices=2) == 3 * FIELDS
+    assert set(mine) == {1, 2, 3} and started[0].returncode == 0
+    assert_same("two.parquet")
+    assert_tidy()
+
+
+def test_a_task_of_srun_finishes_the_job_if_the_others_never_come(rows, monkeypatch):
+    run("plain.parquet")
+    for name, value in {"SLURM_NTASKS": "3", "SLURM_PROCID": "1", "SLURM_STEP_ID": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert Team.find(None) == Team(1, 3, 0, True)
+    run("one.parquet")
+    assert_same("one.parquet")
+    monkeypatch.delenv("SLURM_STEP_ID")
+    assert Team.find(4) == Team(size=4)  # a batch script that starts one process
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_job_killed_at_random_moments_gives_the_plain_table(rows, tmp_path):
+    command = [sys.executable, "-m", "tests.inference.kill_at_random", tmp_path]
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert sum(map(int, done.stdout.split())) >= 6
+    for again in range(3):
+        assert_same(f"killed{again}.parquet")
+
+
+def test_a_bad_row_stops_the_job_and_what_is_done_is_kept(rows, caplog):
+    run("plain.parquet", bare(**FIXED))
+    whole = Path("5_ER.tif").read_bytes()
+    Path("5_ER.tif").write_bytes(whole[:300])
+    with pytest.raises(InputError, match=r"row 6.*5_ER\.tif"):
+        run("out.parquet", bare(**FIXED))
+    assert "--resume" in caplog.text and not Path("out.parquet").exists()
+    Path("5_ER.tif").write_bytes(whole)
+    with pytest.raises(InputError, match="another model, other options"):
+        run("out.parquet", bare(**FIXED), resume=True, readout="mean")
+    model, sizes = counting(**FIXED)
+    run("out.parquet", model, resume=True)
+    assert sum(sizes) == 3 * 3  # The last row before the bad one may have had more cells.
+    assert_same("out.parquet")
+    assert run("out.parquet", model, resume=True) == 3 * FIELDS and sum(sizes) == 3 * 3
+    assert_tidy()
+
+
+def test_a_row_that_was_edited_is_done_again(rows):
+    os.truncate("6_ER.tif", 300)
+    with pytest.raises(InputError):
+        run("out.parquet", bare(**FIXED))
+    write_table("fields.csv", [rows[1], *rows[1:6]])
+    run("out.parquet", bare(**FIXED), resume=True)
+    run("plain.parquet", bare(**FIXED))
+    assert_same("out.parquet")
+
+
+def test_bad_rows_are_listed_and_passed_over(rows):
+    write_table("fields.csv", [rows[i] for i in (1, 3, 4, 5)])
+    run("plain.parquet", bare(**FIXED))
+    rows[6]["objects"] = "=gone.tif"
+    write_table("fields.csv", rows)
+    os.remove("0_DNA.tif")
+    os.truncate("2_ER.tif", 300)
+    assert run("out.parquet", bare(**FIXED), skip_bad=True) == 3 * 4
+    assert_same("out.parquet")
+    listed = read_table("out.parquet.skipped.csv")
+    assert [row["row"] for row in listed] == ["1", "3", "7"] and "truncated" in listed[1]["reason"]
+    assert listed[2]["objects"] == "'=gone.tif"
+    assert run("bare.parquet", skip_bad=True) == 3 * 4  # Measuring the statistics passes over them too.
+
+
+def test_a_job_with_no_good_row_is_an_error(rows):
+    os.truncate("objects.tif", 100)
+    with pytest.raises(InputError, match=r"objects\.tif"):
+        run("out.parquet", bare(**FIXED), skip_bad=True)
+    assert not Path("out.parquet").exists()
+
+
+def test_a_folder_of_the_users_is_left_alone(rows):
+    Path("out.parquet.unfinished").mkdir()
+    Path("out.parquet.unfinished/notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="did not make"):
+        run("out.parquet")
+    assert Path("out.parquet.unfinished/notes.txt").read_text() == "mine"
