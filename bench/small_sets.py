@@ -1,12 +1,12 @@
 """Three small labelled sets as manifests, and a `chvit train` on one of them with its scores and its time."""
 
-import csv
 import logging
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
-import harness  # noqa: F401  (puts the checkout on the path)
+import harness
 import numpy as np
 
 from chvit.cli.demo import scene
@@ -18,6 +18,7 @@ from chvit.training import train
 SMALL = {"embed_dim": 64, "depth": 4, "num_heads": 2}
 CELLS = {"crop_size": 40, "img_size": 40}
 WITHOUT_DNA = ["brightfield", "darkfield"]
+HELP = "the cells' manifest, from configs/manifests/cell_cycle.py"
 
 
 def strip(folder: Path, images: np.ndarray, labels: Any, splits: Any, names: Any = None) -> Path:
@@ -55,15 +56,24 @@ def toy_cells(folder: Path) -> Path:
     return strip(folder, images, ["G1", "G1", "S", "S"] * 6, splits, ["brightfield", "DNA", "darkfield"])
 
 
+def clock() -> float:
+    """On a CPU the process's own time, which other work on the machine changes little."""
+    return time.perf_counter() if harness.ON_GPU else time.process_time()
+
+
+class EpochEnds(list[float]):
+    def on_train_epoch_end(self, objective: Any, metrics: Any) -> None:
+        self.append(clock())
+
+
 def trained(manifest: Path, split: str, subsets: dict[str, Any], **options: Any) -> dict[str, float]:
-    """The last model's accuracy on `split` for each of the named `subsets` of channels, and the seconds of training."""
+    """The last model's accuracy on `split` for each of the named `subsets` of channels, and the run's seconds."""
     logging.getLogger("chvit").setLevel(logging.ERROR)
+    ends, started = EpochEnds(), clock()
     with tempfile.TemporaryDirectory() as run:
-        model = train(manifest, run, progress=False, workers=0, **options)
-        with Path(run, "metrics.csv").open(newline="") as file:
-            epochs = len(list(csv.DictReader(file)))
-    scores = {
+        model = train(manifest, run, progress=False, workers=0, callbacks=[ends], **options)
+    times = {"seconds": clock() - started, "seconds_per_epoch": (ends[-1] - ends[0]) / max(1, len(ends) - 1)}
+    return times | {
         name: evaluate(model, manifest, split=split, channels=channels, progress=False, compile=False)["accuracy"]
         for name, channels in subsets.items()
     }
-    return scores | {"epochs": epochs}

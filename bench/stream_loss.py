@@ -23,7 +23,8 @@ def main() -> None:
     options = parser.parse_args()
     model = {"embed_dim": 64, "depth": 4, "num_heads": 2}
     settings = {"img_size": options.img_size, "patch_size": 8, "batch_size": 64, "lr": 2e-3, "warmup_epochs": 1}
-    settings |= {"min_area": 1.0, "intensity": 0.0, "hcs": "balanced", "precision": "bf16", "workers": 0}
+    settings |= {"hcs": "balanced", "precision": "bf16", "workers": 0}
+    settings |= {"embedding_std": 0.02, "weight_std": 0.02}
     report = harness.Report("stream_loss", options.out, f"Training loss by epoch, for {model} and {settings}.")
     for name, (narrow, seed) in RUNS.items():
         with tempfile.TemporaryDirectory() as folder:

@@ -32,21 +32,14 @@ def steps_for(hcs: str | None, steps: int) -> int:
     return round(steps * 2 * CHANNELS / (CHANNELS + 1)) if hcs else steps
 
 
-def train(
-    model: Any,
-    crops: Crops,
-    steps: int,
-    seed: int,
-    on_step: Callable[[], None] = lambda: None,
-    kind: Callable[..., Any] = ModelStep,
-) -> None:
-    """AdamW with a warm-up and a cosine. Runs of one seed see the same batches. `kind` makes the step."""
+def train(model: Any, crops: Crops, steps: int, seed: int, on_step: Callable[[], None] = lambda: None) -> None:
+    """AdamW with a warm-up and a cosine. Runs of one seed see the same batches."""
     optimizer = adamw(model, _RATE, weight_decay=0.05)
 
     def loss(features: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(model.head(features), labels, label_smoothing=0.1)
 
-    take_step = kind(model, loss, optimizer, autocast=None, max_grad_norm=1.0)
+    take_step = ModelStep(model, loss, optimizer, autocast=None, max_grad_norm=1.0)
     generator = torch.Generator().manual_seed(seed)
     model.train()
     for step in range(steps):
