@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 # Reference pages, and those whose commands need a GPU, a download or many minutes.
 NOTHING_TO_RUN = {"architecture", "comparison", "demo", "limits", "many-gpus", "options"}
-NOTHING_TO_RUN |= {"reproducing", "runs", "verification"}
+NOTHING_TO_RUN |= {"recipe", "reproducing", "runs", "verification"}
 LANGUAGES = {"python", "bash", "text", "yaml", "json", "csv", "toml"}
 
 
