@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from chvit.analysis.classifiers import fit_linear, nearest_neighbours
 from chvit.analysis.config import ProbeConfig, reading_splits
-from chvit.data.splits import SPLITS, TRAIN, VAL, group_split, stratified_split
+from chvit.data import regions
+from chvit.data.splits import SPLITS, TRAIN, UNUSED, VAL, group_split, stratified_split
 from chvit.data.tables.manifest import Manifest
 from chvit.data.targets import natural_order, warn_of_odd_labels
 from chvit.errors import InputError, require
@@ -54,7 +55,9 @@ def probe(
 def _probe(model: ModelLike, manifest: str | Path, run: RunFolder, config: ProbeConfig) -> dict[str, Any]:
     runner = Runner(model, manifest, reading_splits(config))
     runner.model.check_embeds()
-    classes, labels, splits = _labels_and_splits(runner.manifest, config)
+    classes, labels, splits = _labels_and_splits(
+        runner.manifest, config, runner.framing.crop_size or runner.framing.img_size
+    )
     training = torch.from_numpy(splits == TRAIN)
     config = replace(
         config,
@@ -91,7 +94,7 @@ def _probe(model: ModelLike, manifest: str | Path, run: RunFolder, config: Probe
     probed.set_classifier(weight, bias)
     last = {split: own[:, -probed.backbone.num_features :] for split, own in features.items()}
     scores = {}
-    for split in sorted(features.keys() - {TRAIN}):
+    for split in sorted(features.keys() - {TRAIN, UNUSED}):
         votes = nearest_neighbours(
             last[TRAIN], truth[TRAIN], last[split], len(classes), config.neighbours, runner.device
         )
@@ -140,7 +143,7 @@ def _blocks(backbone: Any, asked: int | None) -> int:
     return asked or min(_BLOCKS, most)
 
 
-def _labels_and_splits(manifest: Manifest, config: ProbeConfig) -> tuple[list[str], Tensor, np.ndarray]:
+def _labels_and_splits(manifest: Manifest, config: ProbeConfig, side: int) -> tuple[list[str], Tensor, np.ndarray]:
     """The classes, and each row's class and split. Without a `split` column, the split is the one `train` makes."""
     warn_unused(config, manifest.has_splits, "the manifest has a `split` column", "group", "val_fraction")
     label = manifest.column(config.label, "--label")
@@ -161,7 +164,8 @@ def _labels_and_splits(manifest: Manifest, config: ProbeConfig) -> tuple[list[st
     if group:
         splits = group_split(labels, np.array(groups), config.val_fraction, config.seed)
     elif not manifest.has_splits:
-        splits = stratified_split(labels, config.val_fraction, config.seed)
+        by_region = _split_of_points(manifest, labels, side, config)
+        splits = by_region if VAL in by_region else stratified_split(labels, config.val_fraction, config.seed)
     if (splits == TRAIN).all():
         remedy = "mark some as val or test" if manifest.has_splits else "raise --val-fraction, or add rows"
         raise InputError(f"no row of {manifest.path} is held out, so there is nothing to score; {remedy}")
@@ -171,6 +175,19 @@ def _labels_and_splits(manifest: Manifest, config: ProbeConfig) -> tuple[list[st
             f"{classes[missing]!r} is in no training row; correct it, or add such rows to training"
         )
     return classes, torch.from_numpy(labels), splits
+
+
+def _split_of_points(manifest: Manifest, labels: np.ndarray, side: int, config: ProbeConfig) -> np.ndarray:
+    """Empty unless the rows are points on one georeferenced scene."""
+    grid = manifest.grid if manifest.has_centres and config.val_fraction else None
+    if (
+        grid is None
+        or len({row.files for row in manifest}) > 1
+        or not (region := regions.region_for(grid[2:], side, True))
+    ):
+        return np.empty(0)
+    centres, edges = np.array([row.centre for row in manifest], np.float32), regions.edges_of(grid[2:], region)
+    return regions.split_points(centres, labels, edges, side, config.val_fraction, config.seed)
 
 
 def _probed_model(runner: Runner, config: ProbeConfig, classes: list[str]) -> ProbedModel:

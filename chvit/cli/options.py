@@ -21,7 +21,8 @@ Manifest = Annotated[
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, or anything that chvit.load takes.")]
 RunOut = Annotated[Path | None, typer.Option("--out", metavar="RUN", help="The folder of the run.")]
 TableOut = Annotated[
-    Path, typer.Option("--out", metavar="FILE", help="A .parquet, .csv, .tsv or .h5ad file; for a map, a .tif.")
+    Path,
+    typer.Option("--out", metavar="FILE", help="A .parquet, .csv, .tsv or .h5ad file; for a map of `predict`, a .tif."),
 ]
 ConfigFile = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="Options in YAML, JSON or TOML. Flags override them.")

@@ -204,11 +204,11 @@ class ImageSet:
                 own = self.store.pixels(image.objects).shape[1:]
                 check_mask_size(own, size, requests[image.objects][0], image.files[0].source)
         self._object_entries = np.array([image.objects for image in images])
-        for row in manifest if blank and not self._objects.all() else ():
-            if row.cell and row.centre and not row.cell.number:
+        for row in manifest if blank and not manifest.added_columns else ():
+            if row.cell and row.centre:
                 with manifest.blame(row.number, row.line):
                     labels = self.store.pixels(self._object_entries[self._image[row.place]])[0]
-                    self._objects[row.place] = number_at(labels, row.centre, row.cell.source)
+                    self._objects[row.place] = number_at(labels, row.centre, row.cell)
         self._objects = self._objects if blank else None
 
     def cut_into(self, boxes: np.ndarray | None) -> None:

@@ -11,7 +11,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -72,12 +72,10 @@ class Job:
 
     def run(self, description: str, work: Work, finish: Finish, expand: bool = True) -> int:
         """Returns the number of rows that `finish` got; 0 where another process has finished."""
-        identity = [self._pieces.key, self._rows.start, self._pieces.digest(self._rows)]
-        with suppress(OSError, ValueError):
-            *found, count = json.loads(self._receipt.read_bytes())
-            if self.config.resume and found == [*identity, stamp(self.out)]:
-                log.info(f"{self.out} is finished already.")
-                return count
+        identity = [self._pieces.key, list(self._shard), self._pieces.digest(self._rows)]
+        if self.config.resume and (count := self._finished_rows(identity)) is not None:
+            log.info(f"{self.out} is finished already.")
+            return count
         lanes = [share_of(self._rows, rank, self.team.size) for rank in range(self.team.size)]
         lanes = lanes[self.team.rank :] + lanes[: self.team.rank]
         with ExitStack() as stack:
@@ -97,6 +95,18 @@ class Job:
                 count = 0
             shutil.rmtree(self.folder, ignore_errors=True)
         return count
+
+    def _finished_rows(self, identity: list[Any]) -> int | None:
+        try:
+            *found, version, count = json.loads(self._receipt.read_bytes())
+        except (OSError, ValueError):
+            return None
+        if version == stamp(self.out) and found[:2] != identity[:2]:
+            raise InputError(
+                f"{self.out} is the finished table of another shard, model or options; name another --out, or leave "
+                "out --resume to replace it"
+            )
+        return count if (version, found) == (stamp(self.out), identity) else None
 
     def _claim(self, stack: ExitStack) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -172,7 +182,7 @@ class Job:
 
         finish(results())
         self._receipt.unlink(missing_ok=True)
-        if self.config.resume:  # so that a job array can be sent again, and redo only what is missing
+        if self.config.resume and not skipped:  # so that a job array can be sent again, and redo only what is missing
             with atomic_write(self._receipt) as draft:
                 draft.write_text(json.dumps([*identity, stamp(self.out), count]))
         return count

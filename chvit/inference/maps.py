@@ -50,8 +50,8 @@ def strips(
 
 def class_values(names: list[str]) -> np.ndarray:
     """What stands for each class in a map: its name if all are whole numbers, else its place from 0."""
-    is_numbered = all(re.fullmatch("0|[1-9][0-9]{0,8}", name) for name in names)
-    return np.array([int(name) for name in names] if is_numbered else range(len(names)))
+    numbers = [int(name) for name in names if re.fullmatch("[0-9]{1,9}", name)]
+    return np.array(numbers if len(set(numbers)) == len(names) else range(len(names)))
 
 
 def write_map(runner: Runner, item: Item, path: Path, overlap: float, stride: int | None, is_alone: bool) -> np.ndarray:
@@ -103,6 +103,12 @@ def write_map(runner: Runner, item: Item, path: Path, overlap: float, stride: in
             out.write(values, window=((top, top + values.shape[1]), (left, left + values.shape[2])))
     shutil.rmtree(folder)
     return (totals / max(1, pixels)).astype(np.float32)
+
+
+def remove_sidecars(path: Path) -> None:
+    """A GIS would show the overviews and statistics of the map that was there before."""
+    for ending in ".ovr", ".aux.xml":
+        path.with_name(path.name + ending).unlink(missing_ok=True)
 
 
 def is_map(path: Path) -> bool:

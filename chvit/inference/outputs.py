@@ -12,8 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from chvit.data.tables.manifest import Manifest, Row, Skip
-from chvit.data.tables.writers import check_table_path, table_writer
-from chvit.errors import InputError, require
+from chvit.data.tables.writers import check_table_path, column_names, table_writer
+from chvit.errors import InputError
 from chvit.files import atomic_write
 from chvit.inference import maps
 from chvit.inference.config import EmbedConfig, PredictConfig
@@ -28,8 +28,8 @@ log = logging.getLogger("chvit")
 
 MAP_SUFFIXES = (".tif", ".tiff")
 _MASKS_MARKER = ".chvit-masks"
-_OWN_COLUMNS = {"embed": rb"Embedding_\d{4}", "predict": rb"Metadata_Predict(ion|edMask)|Predicted_"}
-_NAMES_BYTES = 1 << 22
+_OWN_COLUMNS = {"embed": r"Embedding_\d{4}", "predict": r"Metadata_Predict(ion|edMask)|Predicted_"}
+_FEATURES = r"(Embedding|Probability|Predicted|AreaFraction|Mean)_"
 
 
 def embed(model: ModelLike, manifest: str | Path, out: str | Path, **options: Any) -> int:
@@ -128,6 +128,12 @@ def _predict_scene(job: Job, runner: Runner, config: PredictConfig) -> int:
             f"{other.files[0].source}; for a map of each row, name a .csv"
             + ("" if runner.model.segments else " and pass --stride")
         )
+    if first and job.out.exists():
+        sources = [file.source for file in first.files]
+        with suppress(InputError):  # It need not have a mask.
+            sources.append(runner.manifest.mask(first)[0])
+        if any(job.out.samefile(source.path) for source in sources):
+            raise InputError(f"--out {job.out} is a file that {runner.manifest.path} lists; name another")
     if config.shard is not None:
         raise InputError("--shard divides the rows of a table, and this is one map; leave it out")
     warn_unused(config, True, "one process makes a map", "devices")
@@ -138,6 +144,7 @@ def _predict_scene(job: Job, runner: Runner, config: PredictConfig) -> int:
         (found,) = results
         with atomic_write(job.out) as draft:  # A copy, so that a kill before the job's end loses nothing.
             shutil.copyfile(drafts / found.texts[0][-1], draft)
+            maps.remove_sidecars(job.out)
 
     return job.run("Mapping", _mapping(runner, config, drafts, None), finish, expand=False)
 
@@ -168,6 +175,7 @@ def _predict_maps(job: Job, runner: Runner, config: PredictConfig) -> int:
         for name in made:
             if (drafts / name).exists():  # else a command that was stopped has moved it
                 (drafts / name).replace(folder / name)
+            maps.remove_sidecars(folder / name)
 
     write = _table(job.out, runner.manifest, ["PredictedMask"], names)
     return job.run("Mapping", _mapping(runner, config, drafts, folder.name), lambda results: write(then_move(results)))
@@ -186,18 +194,13 @@ def _checked(out: str | Path, manifest: str | Path, kind: str) -> Path:
 
 
 def _is_result(path: Path, kind: str) -> bool:
-    """A table goes by the names of its columns, which stand at the start of text and at the end of Parquet."""
+    """A table goes by the names of its columns. Profiles that were made of it lack the files, or have other columns."""
     if kind == "map":
         return maps.is_map(path)
-    if path.suffix.lower() == ".h5ad":
-        with suppress(OSError, KeyError), require("h5py", "data").File(path) as file:
-            names = "".join(file["obs"]).encode() + b"".join(file["var/_index"][:])
-            return set(file) == {"X", "obs", "var"} and bool(re.search(_OWN_COLUMNS[kind], names))
-        return False
-    with path.open("rb") as file:
-        if path.suffix.lower() == ".parquet":
-            file.seek(max(0, path.stat().st_size - _NAMES_BYTES))
-        return bool(re.search(_OWN_COLUMNS[kind], file.read(_NAMES_BYTES)))
+    names = column_names(path)
+    own = [name for name in names if re.search(_OWN_COLUMNS[kind], name)]
+    others = [name for name in names if not (name.startswith("Metadata_") or re.search(_FEATURES, name))]
+    return bool(own and not others and any(re.search("path|file ?name|url", name.lower()) for name in names))
 
 
 def metadata_names(columns: Sequence[str], added: Sequence[str]) -> list[str]:
@@ -216,10 +219,12 @@ def metadata_names(columns: Sequence[str], added: Sequence[str]) -> list[str]:
 
 def _table(out: Path, manifest: Manifest, added: Sequence[str], features: Sequence[str]) -> Finish:
     texts = metadata_names(manifest.columns, [*manifest.added_columns, *added])
+    types = list(getattr(manifest.table, "types", None) or ["string"] * len(manifest.columns))
+    types += ["int64", "float64", "float64"][: len(manifest.added_columns)]
 
     def finish(results: Iterator[Results]) -> None:
-        with table_writer(out, texts, features, getattr(manifest.table, "types", ())) as write:
+        with table_writer(out, texts, features, types) as write:
             for own in results:
-                write(own.texts, own.values)
+                write(own.texts, own.values, own.numbers)
 
     return finish

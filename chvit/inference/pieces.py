@@ -19,7 +19,7 @@ from chvit.files import atomic_write
 FORMAT_VERSION = 1
 _SECONDS = 20
 _MOST_BYTES = 32 << 20
-_MOST_CELLS = 1 << 20
+_BYTES_PER_TEXT = 64  # besides its characters
 _NAME = re.compile(r"(\w+)-(\d+)-(\d+)-(\w+)\.npz")
 
 
@@ -103,7 +103,7 @@ class PieceWriter:
         self._pieces, self._start, self._last = pieces, start, start
         self._held: list[Results] = []
         self._skipped: list[Skipped] = []
-        self._saved_at, self._load = time.monotonic(), 0.0
+        self._saved_at, self._load = time.monotonic(), 0
 
     def skip(self, number: int, cells: Sequence[str], error: InputError) -> None:
         self._skipped.append(Skipped(number, str(error), cells))
@@ -111,8 +111,10 @@ class PieceWriter:
     def add(self, results: Results) -> None:
         self._held.append(results)
         self._last = results.numbers[-1]
-        self._load += max(results.values.nbytes / _MOST_BYTES, len(results.texts) * len(results.texts[0]) / _MOST_CELLS)
-        if self._load >= 1 or time.monotonic() - self._saved_at >= _SECONDS:
+        self._load += results.values.nbytes + len(results.texts) * sum(
+            _BYTES_PER_TEXT + len(text) for text in results.texts[0]
+        )
+        if self._load >= _MOST_BYTES or time.monotonic() - self._saved_at >= _SECONDS:
             self.save()
 
     def save(self, stop: int | None = None) -> None:
@@ -129,4 +131,4 @@ class PieceWriter:
         self._pieces.save(rows, held.within(rows), sorted(own for own in self._skipped if own.number in rows))
         self._held = [held.within(range(rows.stop, self._last + 1))]
         self._skipped = [own for own in self._skipped if own.number not in rows]
-        self._start, self._saved_at, self._load = rows.stop, time.monotonic(), 0.0
+        self._start, self._saved_at, self._load = rows.stop, time.monotonic(), 0

@@ -18,7 +18,7 @@ from chvit.data.windows import Framing, Window
 from chvit.devices import autocast, device_type
 from chvit.errors import InputError
 from chvit.inference import bare
-from chvit.inference.config import CompiledConfig, TableConfig
+from chvit.inference.config import CompiledConfig, EmbedConfig, TableConfig
 from chvit.inference.normalising import Normalisation, ignore
 from chvit.inference.reader import Chunk, Reader
 from chvit.options import warn_unused
@@ -47,14 +47,15 @@ class Runner:
         self.model = module if isinstance(module, TrainedModel) else bare.wrap(module, manifest, config, skip)
         self.reader = Reader(manifest, self.model.channel_names, self.model.reading, config)
         self.manifest = self.reader.manifest
-        self.reader.blank &= not (maps or self.model.segments)
-        self.framing = self._framing(maps)
+        whole = maps or (self.model.segments and not isinstance(config, EmbedConfig))
+        self.reader.blank &= not whole
+        self.framing = self._framing(maps, whole)
         normalises_itself = self.model is not module and module.config.get("pixel_mean") is not None  # type: ignore
         if normalises_itself:
             warn_unused(config, True, "the model normalises raw pixels itself", *_NORMALISING_OPTIONS)
             config = replace(config, **dict.fromkeys(_NORMALISING_OPTIONS))  # type: ignore[arg-type]
         own = self.model.statistics if self.model is module or normalises_itself else None
-        measured = replace(self.framing, fit="tiles") if maps or self.model.segments else self.framing
+        measured = replace(self.framing, fit="tiles") if whole else self.framing
         self.normalisation = Normalisation(own, self.model.reading, self.reader, measured, config, skip)
         self.device = torch.device(device_type(config.accelerator))
         compile = self.device.type == "cuda" if compile is None else compile
@@ -63,14 +64,13 @@ class Runner:
             compile = False
         self._run = Compiled(self.model.run, compile, "The model", varying=True)
 
-    def _framing(self, maps: bool) -> Framing:
+    def _framing(self, maps: bool, whole: bool) -> Framing:
         model, config, framing = self.model, self.config, self.model.framing
         if config.img_size is not None:
             framing = replace(framing, img_size=config.img_size)
             model.check_size(config.img_size)
             if patch_size := model.backbone.patch_size:
                 check_tokens(len(model.channel_names), config.img_size, patch_size)
-        whole = maps or model.segments
         warn_unused(config, whole, "a map is made of all tiles", "fit")
         warn_unused(config, self.manifest.has_centres and not whole, "rows are cropped round their centres", "fit")
         self.manifest.check_crop(None if maps or config.fit == "tiles" else config.crop_size, self.reader.blank)

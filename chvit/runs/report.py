@@ -69,9 +69,8 @@ def summary(best: dict[str, Any], history: History) -> str:
     metric, last = best["metric"], history[-1][f"val_{best['metric']}"]
     text = f"Validation {metric}: {last:.4f} at the end, and {best['score']:.4f} at best, in epoch {best['epoch']}."
     if best["baseline"] is not None:
-        text += (
-            f" Always answering {'the mean' if metric == 'r2' else 'the commonest class'} gets {best['baseline']:.4f}."
-        )
+        usual = "mean" if metric == "r2" else "commonest class"
+        text += f" Always answering the training rows' {usual} gets {best['baseline']:.4f}."
     return text
 
 

@@ -50,7 +50,7 @@ def _scale(backbone: Backbone, config: RunConfig) -> None:
     assert config.embedding_std is not None and config.weight_std is not None
     for name, parameter in backbone.named_parameters():
         if {"pos_embed", "channel_embed"} & set(name.split(".")):
-            parameter *= config.embedding_std / PAPER_STD
+            parameter.mul_(config.embedding_std / PAPER_STD)
     for encoder in (module for module in backbone.modules() if isinstance(module, Encoder)):
         for layer in (module for module in encoder.modules() if isinstance(module, nn.Linear)):
-            layer.weight *= config.weight_std / PAPER_STD
+            layer.weight.mul_(config.weight_std / PAPER_STD)

@@ -30,6 +30,12 @@ def jump_cp(folder):
             np.save(made(folder / f"BR00116991/BR00116991_{well}_1_{cell}.npy"), noise(8, 224, 224) // (1 + cell))
 
 
+def cell_cycle(folder):
+    phases = ["G1", "S", "G2", "Prophase", "Anaphase"] * 4
+    channels = ["brightfield", "DNA", "darkfield"]
+    np.savez(made(folder / "cells.npz"), images=noise(20, 3, 40, 40), channels=channels, phases=phases)
+
+
 def so2sat(folder):
     rng = np.random.default_rng(0)
     for name in ("training", "validation", "testing"):

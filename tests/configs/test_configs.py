@@ -22,6 +22,7 @@ RESNET = {"pretrained": False, "backbone_options": {"channels": [8, 8, 8, 8]}}
 # The keywords of the model, then the channels and the classes that it must end with.
 RECIPES = {
     "jump_cp": (NARROW, 8, ["control", "KCNH7", "KRAS"]),
+    "cell_cycle": (NARROW, 3, ["G1", "G2", "M", "S"]),
     "so2sat": (NARROW, 18, ["1", "17"]),
     "camelyon17": (NARROW, 3, ["normal", "tumour"]),
     "imagenet": (NARROW, 3, ["n00", "n01"]),
@@ -90,6 +91,14 @@ def test_jump_cp_cells_are_labelled_by_their_well(manifest_of):
     manifest = manifest_of("jump_cp")
     assert column(manifest, "label") == ["KRAS"] * 4 + ["control"] * 3 + ["KCNH7"] * 3
     assert sorted(column(manifest, "split")) == ["test"] * 2 + ["train"] * 6 + ["val"] * 2
+
+
+def test_each_cell_of_the_cell_cycle_lies_round_its_centre(manifest_of):
+    for row, cell in zip(Manifest(manifest_of("cell_cycle")), downloads.noise(20, 3, 40, 40), strict=True):
+        x, y = map(int, row.centre)
+        assert np.array_equal(
+            read_image(row.files[0].source, ReadOptions())[1][:, y - 20 : y + 20, x - 20 : x + 20], cell
+        )
 
 
 def test_camelyon17_tests_on_an_unseen_hospital(manifest_of):

@@ -20,6 +20,7 @@ from chvit.cli.app import app
 from chvit.data import recent
 from chvit.data.tables import writers
 from chvit.errors import InputError
+from chvit.inference import pieces
 from chvit.inference.evaluation import evaluate
 from chvit.inference.outputs import embed, metadata_names, predict
 from chvit.inference.subsets import choose_subsets
@@ -159,6 +160,7 @@ def test_ten_times_the_cells_take_the_same_memory_and_no_more_decoding(run, tmp_
     decoded, read_image, peaks = [], recent.read_image, []
     monkeypatch.setattr(recent, "read_image", lambda *request: decoded.append(request) or read_image(*request))
     monkeypatch.setattr(writers, "_ROW_GROUP_ROWS", 32)
+    monkeypatch.setattr(pieces, "_MOST_BYTES", 30_000)
     model = chvit.load(run)
     for count in (2, 70, 700):  # the first only warms up
         cells = [table[i % 2] | {"x": i % 32, "y": 9, "note": f"{i:01500d}"} for i in range(count)]

@@ -172,3 +172,14 @@ def test_a_folder_of_the_users_is_left_alone(rows):
     with pytest.raises(InputError, match="did not make"):
         run("out.parquet")
     assert Path("out.parquet.unfinished/notes.txt").read_text() == "mine"
+
+
+def test_resuming_neither_replaces_another_shard_nor_forgets_skipped_rows(rows):
+    run("out.parquet", shard="0/2", resume=True)
+    with pytest.raises(InputError, match="finished table of another shard"):
+        run("out.parquet", shard="1/2", resume=True)
+    os.rename("1_ER.tif", "away")
+    assert run("all.parquet", bare(**FIXED), skip_bad=True, resume=True) == 3 * FIELDS - 3
+    os.rename("away", "1_ER.tif")
+    assert run("all.parquet", bare(**FIXED), skip_bad=True, resume=True) == 3 * FIELDS
+    assert not Path("all.parquet.skipped.csv").exists()

@@ -4,10 +4,12 @@ import json
 
 import anndata
 import numpy as np
+import pandas as pd
 import pytest
 import tifffile
 import torch
 
+from chvit.data.images.objects import Cell, number_at
 from chvit.errors import InputError
 from chvit.inference import embed, measure
 from chvit.training import train
@@ -37,13 +39,13 @@ def crops(image):
 
 
 def assert_close(found, expected):
-    np.testing.assert_allclose(found, torch.as_tensor(expected).detach().numpy(), atol=2e-5)
+    np.testing.assert_allclose(found, expected.detach() if torch.is_tensor(expected) else expected, atol=2e-5)
 
 
 def test_a_label_image_gives_a_row_per_cell_in_rising_order(screen, tmp_path):
     texts, found = embedded(model(), screen[1])
-    assert texts["Metadata_ObjectNumber"].astype(int).tolist() == [3, 7, 40] * 4
-    assert texts[["Metadata_x", "Metadata_y"]].astype(float).to_numpy()[:3].tolist() == [[9, 30], [20, 11], [33, 24]]
+    assert texts["Metadata_ObjectNumber"].tolist() == [3, 7, 40] * 4
+    assert texts[["Metadata_x", "Metadata_y"]].to_numpy()[:3].tolist() == [[9, 30], [20, 11], [33, 24]]
     assert texts["Metadata_plate"].tolist() == (["00"] * 3 + ["01"] * 3) * 2
     assert_close(found, model()(torch.cat([crops(pixels(tmp_path, field)) for field in range(4)])))
 
@@ -186,3 +188,55 @@ def test_a_renamed_channel_is_the_models(screen):
     assert_close(embedded(model(), write_table("h.csv", rows), rename={"hoechst": "DNA"})[1], expected)
     with pytest.raises(InputError, match="DAPI"):
         embedded(model(), "h.csv", rename={"DAPI": "DNA"})
+
+
+def test_cells_that_were_numbered_anew_are_found_by_their_centres(screen):
+    rows = [screen[0][0] | {"x": x, "y": y} for x, y in CENTRES.values()]
+    expected = embedded(model(), write_table("a.csv", rows), blank_outside=True)[1]
+    renumbered = [row | {"ObjectNumber": number} for row, number in zip(rows, (3, 2, 7), strict=True)]
+    assert_close(embedded(model(), write_table("b.csv", renumbered), blank_outside=True)[1], expected)
+    with pytest.raises(InputError, match="no cell at x=2, y=2"):
+        embedded(model(), write_table("c.csv", [renumbered[0] | {"x": 2, "y": 2}]), blank_outside=True)
+
+
+@pytest.mark.parametrize("inside", [0, 9])
+def test_a_ring_is_found_by_its_number(inside):
+    labels = np.zeros((20, 20), int)
+    labels[3:16, 3:16], labels[5:14, 5:14], labels[9:14, 9:14] = 4, 0, inside
+    assert number_at(labels, (9, 9), Cell("file", 4)) == 4
+    assert not inside or number_at(labels, (11, 11), Cell("file", 4)) == inside
+
+
+@pytest.mark.parametrize(
+    ("labels", "columns", "warning"),
+    [(0, {}, "has no cell"), (255, {}, "looks binary"), (1, {"X": 20, "Y": 20}, "one crop round `X`")],
+)
+def test_label_images_that_give_fewer_rows_than_meant_are_mentioned(screen, caplog, labels, columns, warning):
+    tifffile.imwrite("odd.tif", np.full((40, 48), labels, np.uint8))
+    screen[0][1]["objects"] = "odd.tif"
+    embedded(model(), write_table("odd.csv", [row | columns for row in screen[0]]))
+    assert caplog.text.count(warning) == 1
+
+
+@pytest.mark.parametrize("name", ["wells.csv", "wells.parquet", "more.csv", "more.parquet"])
+def test_a_table_that_was_made_of_a_result_is_not_replaced(screen, name):
+    embedded(model(), screen[1])
+    table = pd.read_parquet("out.parquet")
+    wells = table.filter(regex="plate|Embedding").groupby("Metadata_plate", as_index=False).mean()
+    table = wells if name.startswith("wells") else table.assign(cluster=1)
+    getattr(table, f"to_{name.split('.')[1]}")(name, index=False)
+    with pytest.raises(InputError, match="is no table of `embed`"):
+        embed(model(), screen[1], name)
+
+
+def test_shards_of_anndata_join_into_the_whole(screen):
+    for name, shard in ("whole", None), ("a", "0/2"), ("b", "1/2"):
+        embed(model(), screen[1], f"{name}.h5ad", shard=shard)
+    whole, *parts = (anndata.read_h5ad(f"{name}.h5ad") for name in ("whole", "a", "b"))
+    assert anndata.concat(parts).obs_names.tolist() == whole.obs_names.tolist() and whole.obs_names.is_unique
+
+
+def test_the_advice_to_rename_names_the_channel_that_is_absent(screen):
+    rows = [{name.replace("_ER", "_ConA"): cell for name, cell in row.items()} for row in screen[0]]
+    with pytest.raises(InputError, match="--rename ConA=ER"):
+        embedded(model(), write_table("c.csv", rows))

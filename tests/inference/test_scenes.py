@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chvit
+from chvit.analysis import probe
 from chvit.data.images import rasters
 from chvit.data.splits import TRAIN, VAL
 from chvit.errors import InputError
@@ -76,7 +77,8 @@ def test_bands_of_three_resolutions_meet_on_the_finest_grid(scene, monkeypatch, 
         ({"x": 31, "y": 50}, {}),
         ({"x": east, "y": north}, {}),
         ({"lon": lon, "lat": lat}, {"x_column": "lon", "y_column": "lat"}),
-        ({"x": lon, "y": lat}, {"coordinates": "epsg:4326"}),
+        ({"x": lon, "y": lat}, {"coordinates": "4326"}),
+        ({"x": lon, "y": lat}, {}),
     ]:
         torch.testing.assert_close(embedded([row], **options), model()(crop), atol=2e-5, rtol=0)
     coarse = embedded([{"x": 31, "y": 50}], channels=["B01"])  # at 10 m still
@@ -176,6 +178,11 @@ def test_a_stopped_map_goes_on_from_its_strips(scene, monkeypatch):
     assert len(made) == len(set(made)) + 1 and Path("map.tif").read_bytes() == Path("plain.tif").read_bytes()
     with pytest.raises(InputError, match="is no map"):
         predict("run", "scene.csv", "classes.tif")
+    with pytest.raises(InputError, match=r"a file that corrected\.csv lists"):
+        predict("run", write_table("corrected.csv", [FILES | {"mask": "map.tif"}]), "map.tif")
+    Path("map.tif.ovr").touch()
+    predict("run", "scene.csv", "map.tif")
+    assert not Path("map.tif.ovr").exists()
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 9), st.integers(1, 12), st.integers(1, 7))
@@ -191,3 +198,38 @@ def test_every_pixel_gets_the_window_round_its_square(height, width, side, strid
         found[top : top + values.shape[1], left : left + values.shape[2]] = values[0]
     tops, lefts = (np.minimum(np.arange(n) // stride * stride, max(0, n - stride)) for n in (height, width))
     assert np.array_equal(found, image[tops][:, lefts])
+
+
+def test_degrees_that_are_unused_or_swapped_are_mentioned(scene, caplog):
+    rows = [{"lon": 15.001, "lat": 45.15}] * 2
+    embedded(rows)
+    assert "If `lon` places a crop" in caplog.text
+    with pytest.raises(InputError, match="swap"):
+        embedded(rows, x_column="lat", y_column="lon")
+
+
+def test_of_equally_fine_bands_the_largest_gives_the_grid(scene):
+    write("B05.tif", np.ones((SIDE, 2 * SIDE), np.uint16))
+    assert open_manifest("scene.csv", TrainConfig(), False).grid[2:] == (SIDE, 2 * SIDE)
+
+
+def test_the_values_of_a_map():
+    assert maps.class_values(["01", "02", "10"]).tolist() == [1, 2, 10]
+    assert maps.class_values(["01", "1", "5"]).tolist() == maps.class_values(["3", "a", "b"]).tolist() == [0, 1, 2]
+
+
+def test_a_segmenter_embeds_all_tiles(scene):
+    trained = train("scene.csv", "run", **SMALL | {"epochs": 1})
+    embed("run", "scene.csv", "e.parquet", fit="tiles")
+    squares = scene[1].unfold(1, 12, 12).unfold(2, 12, 12).flatten(1, 2).transpose(0, 1)
+    np.testing.assert_allclose(
+        read("e.parquet")[1][0], trained.features(trained.normalize(squares)).mean(0).detach(), atol=1e-5
+    )
+
+
+def test_a_probe_holds_out_the_regions_that_training_does(scene):
+    manifest = write_table("points.csv", points(scene[0], 6))
+    train(manifest, "run", **SMALL | {"epochs": 1, "img_size": 8})
+    assert list(probe("run", manifest, "probe", epochs=1)) == ["val"]
+    assert read_table("probe/splits.csv") == read_table("run/splits.csv")
+    assert "unused" in Path("run/splits.csv").read_text()

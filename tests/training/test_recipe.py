@@ -59,7 +59,7 @@ def test_the_best_model_is_kept_across_a_resume(tmp_path, caplog):
     )
     assert evaluate(run / "best.safetensors", manifest)["accuracy"] == pytest.approx(max(scores))
     assert evaluate(run, manifest)["accuracy"] == scores[-1] < max(scores) == pytest.approx(scores[best["epoch"] - 1])
-    assert "the commonest class gets 0.6000" in caplog.text
+    assert "commonest class gets 0.6000" in caplog.text
 
 
 def test_a_run_that_learns_nothing_says_so(tmp_path, caplog):

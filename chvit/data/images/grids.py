@@ -48,8 +48,8 @@ def pixel_size(grid: Grid) -> float:
 
 
 def finest(grids: Iterable[Grid]) -> Grid:
-    """The one with the smallest pixels; the first among equals."""
-    return min(grids, key=lambda grid: float(f"{pixel_size(grid):.4g}"))
+    """The one with the smallest pixels; the largest among equals."""
+    return min(grids, key=lambda grid: (float(f"{pixel_size(grid):.4g}"), -grid.height * grid.width))
 
 
 def is_same(one: Grid, other: Grid) -> bool:

@@ -11,10 +11,11 @@ from chvit.data.images.values import NO_LABEL
 from chvit.errors import InputError
 
 _LINES = 256  # of a label image, at a time
+_REACH = 256  # how far from its centre a cell is looked for
 
 
 class Cell(NamedTuple):
-    """An object of the label image `source`. Without a number, it is the one under the row's centre."""
+    """An object of the label image `source`. Where the table gives its centre, `number_at` has the last word."""
 
     source: Source
     number: int | None
@@ -38,8 +39,23 @@ def _totals(numbers: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
     return [distinct.astype(np.int64), *(np.bincount(places, own, len(distinct)) for own in values)]
 
 
-def number_at(labels: Any, centre: tuple[float, float], source: object) -> int:
+def number_at(labels: Any, centre: tuple[float, float], cell: Cell) -> int:
+    """The object that a table means: the one under its centre, or the one that it numbers, whichever is centred nearer.
+
+    The centre of a bent cell can lie outside it, and CellProfiler numbers objects anew when it filters them.
+    """
     x, y = (min(int(at + 0.5), length - 1) for at, length in zip(centre, labels.shape[::-1], strict=True))
-    if (number := int(labels[y : y + 1, x : x + 1][0, 0])) <= 0:
-        raise InputError(f"{source} has no cell at x={centre[0]:g}, y={centre[1]:g}; add a column `ObjectNumber`")
-    return number
+    if (under := int(labels[y : y + 1, x : x + 1][0, 0])) > 0 and cell.number in (None, under):
+        return under
+    top, left = max(0, y - _REACH), max(0, x - _REACH)
+    near, distances = labels[top : y + _REACH, left : x + _REACH], {}
+    for number in {under, cell.number or 0}:
+        places = np.argwhere(near == number) - [y - top, x - left] if number > 0 else np.empty(0)
+        if len(places) and (places.min(0) <= 0).all() and (places.max(0) >= 0).all():
+            distances[number] = np.linalg.norm(places.mean(0))
+    if not distances:
+        raise InputError(
+            f"{cell.source} has no cell at x={centre[0]:g}, y={centre[1]:g}; if that cell is bent round its centre, "
+            "give its value in a column `ObjectNumber`"
+        )
+    return min(distances, key=distances.__getitem__)

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from chvit.data.images import grids
 from chvit.data.images.opened import Grid
@@ -13,7 +14,8 @@ log = logging.getLogger("chvit")
 # In a table of images, Mean_Nuclei_Location_Center_X is no cell's place.
 _LOCATION = re.compile(r"(?!(?:mean|median|stdev)_)(?:(.+)_)?location_center_x")
 _PREFERRED_OBJECTS = ("", "nuclei", "nucleus", "cells", "cell")
-_LONGITUDES = ("lon", "long", "lng", "longitude")
+_LONGITUDES, _LATITUDES, _DEGREES = ("lon", "long", "lng", "longitude"), ("lat", "latitude"), "EPSG:4326"
+_ANY_X = re.compile(rf"(.+_)?({'|'.join(_LONGITUDES)}|easting|(cent(er|re|roid)_?x)|x_?cent(er|re|roid)|centroid_1)")
 PIXELS, MAP = "pixels", "map"
 
 Point = tuple[float, float]
@@ -39,18 +41,34 @@ def location_columns(columns: Sequence[str], keys: Sequence[str], path: object) 
 def check_coordinates(coordinates: str | None) -> str | None:
     if coordinates is None or coordinates.lower() in (PIXELS, MAP):
         return coordinates and coordinates.lower()
+    coordinates = f"EPSG:{coordinates}" if coordinates.isdecimal() else coordinates
     grids.system(coordinates)
     return coordinates
+
+
+def possible_x(columns: Sequence[str], keys: Sequence[str]) -> str | None:
+    """A column that may hold horizontal positions, to judge by its name."""
+    return next((column for column, key in zip(columns, keys, strict=True) if _ANY_X.fullmatch(key)), None)
+
+
+def check_x(key: str, path: object) -> None:
+    if key.removeprefix("metadata_") in _LATITUDES:
+        raise InputError(f"x is east and y is north, so swap --x-column and --y-column for {path}")
 
 
 def guess_coordinates(x_key: str, point: Point, grid: Grid, path: object) -> str:
     """What a table's centres are given in, by the name of its column and by its first row."""
     if x_key.removeprefix("metadata_") in _LONGITUDES:
-        return "EPSG:4326"
-    on_the_map, in_pixels = _lies_on(grids.to_pixels(grid, point), grid), _lies_on(point, grid)
-    if on_the_map and in_pixels:
-        log.warning(f"The centres in {path} fit both pixels and the map, and are read as pixels; see --coordinates.")
-    return MAP if on_the_map and not in_pixels else PIXELS
+        return _DEGREES
+    for system, crs in (MAP, None), (_DEGREES, _DEGREES):
+        with suppress(InputError):  # It is no point of that system.
+            if _lies_on(grids.to_pixels(grid, point, crs), grid):
+                if not _lies_on(point, grid):
+                    return system
+                chosen = PIXELS if all(float(at).is_integer() for at in point) else system
+                log.warning(f"The centres in {path} fit both {PIXELS} and {system}; taking --coordinates {chosen}.")
+                return chosen
+    return PIXELS
 
 
 def in_pixels(point: Point, coordinates: str, grid: Grid | None, file: object) -> Point:

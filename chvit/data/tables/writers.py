@@ -2,8 +2,9 @@
 
 import csv
 import re
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ _SIGNED_NUMBER = re.compile(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _ROW_GROUP_BYTES = 16 << 20
 _ROW_GROUP_ROWS = 8192
 
-WriteRows = Callable[[Sequence[Sequence[str]], np.ndarray], None]
+WriteRows = Callable[[Sequence[Sequence[str]], np.ndarray, Sequence[int]], None]
 
 
 def inert(cell: object) -> object:
@@ -33,16 +34,36 @@ def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
 
 def check_table_path(path: Path) -> None:
     if path.suffix.lower() not in (".parquet", ".csv", ".tsv", ".h5ad") or path.is_dir():
-        raise InputError(f"--out is {path}; it must name a file that ends in .parquet, .csv, .tsv or .h5ad")
+        raise InputError(
+            f"--out is {path}; it must name a file that ends in .parquet, .csv, .tsv or .h5ad; a map, in .tif"
+        )
     if path.suffix.lower() == ".h5ad":
         require("anndata", "anndata")
+
+
+def column_names(path: Path) -> list[str]:
+    """Those of a table that `table_writer` may have written. Empty if it is damaged, or holds more."""
+    with suppress(OSError, KeyError, ValueError, csv.Error):
+        if path.suffix.lower() == ".h5ad":
+            with require("h5py", "data").File(path) as file:
+                names = [*file["obs"].attrs["column-order"], *file["var/_index"].asstr()]
+                return names if set(file) == {"X", "obs", "var"} else []
+        if path.suffix.lower() == ".parquet":
+            schema = require("pyarrow.parquet", "data").read_schema(path)
+            return [] if schema.metadata else schema.names
+        with path.open(newline="", encoding="utf-8") as text:
+            return next(csv.reader(text, delimiter="\t" if path.suffix.lower() == ".tsv" else ","), [])
+    return []
 
 
 @contextmanager
 def table_writer(
     path: Path, text_columns: Sequence[str], number_columns: Sequence[str], types: Sequence[Any] = ()
 ) -> Iterator[WriteRows]:
-    """Yield `write(text rows, float32 [rows, numbers])`. `types` are the Arrow types that text columns once had."""
+    """Yield `write(text rows, float32 [rows, numbers], the manifest row that each comes from)`.
+
+    `types` are the Arrow types that text columns once had, or their names.
+    """
     check_table_path(path)
     with atomic_write(path) as draft:
         if binary := {".parquet": _parquet, ".h5ad": _anndata}.get(path.suffix.lower()):
@@ -53,7 +74,7 @@ def table_writer(
             writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
             writer.writerow(map(inert, [*text_columns, *number_columns]))
 
-            def write(texts: Sequence[Sequence[str]], numbers: np.ndarray) -> None:
+            def write(texts: Sequence[Sequence[str]], numbers: np.ndarray, rows: Sequence[int]) -> None:
                 for text, values in zip(texts, numbers.tolist(), strict=True):
                     writer.writerow([*map(inert, text), *(f"{value:.9g}" for value in values)])
 
@@ -66,6 +87,7 @@ def _parquet(
 ) -> Iterator[WriteRows]:
     arrow, parquet = require("pyarrow", "data"), require("pyarrow.parquet", "data")
     restorable = (arrow.types.is_integer, arrow.types.is_floating, arrow.types.is_boolean, arrow.types.is_date)
+    types = [arrow.type_for_alias(kind) if isinstance(kind, str) else kind for kind in types]
     types = [kind if any(test(kind) for test in restorable) else arrow.string() for kind in types]
     types += [arrow.string()] * (len(text_columns) - len(types))
     schema = arrow.schema([*zip(text_columns, types, strict=True), *((n, arrow.float32()) for n in number_columns)])
@@ -82,7 +104,7 @@ def _parquet(
         held_texts.clear()
         held_numbers.clear()
 
-    def write(texts: Sequence[Sequence[str]], numbers: np.ndarray) -> None:
+    def write(texts: Sequence[Sequence[str]], numbers: np.ndarray, rows: Sequence[int]) -> None:
         held_texts.extend(texts)
         held_numbers.append(numbers)
         if len(held_texts) >= min(_ROW_GROUP_ROWS, _ROW_GROUP_BYTES / (1 + 4 * len(number_columns))):
@@ -107,16 +129,19 @@ def _anndata(
         growing = {"maxshape": (None, width), "chunks": (max(1, (1 << 16) // width), width)}
         write_element(file, "X", np.empty((0, width), np.float32), dataset_kwargs=growing)
         write_element(file, "var", pandas.DataFrame(index=pandas.Index(number_columns, dtype=object)))
-        matrix = file["X"]
+        matrix, origins = file["X"], array("q")
         with _parquet(waiting, text_columns, [], types) as write_texts:
 
-            def write(texts: Sequence[Sequence[str]], numbers: np.ndarray) -> None:
-                write_texts(texts, numbers[:, :0])
+            def write(texts: Sequence[Sequence[str]], numbers: np.ndarray, rows: Sequence[int]) -> None:
+                write_texts(texts, numbers[:, :0], rows)
+                origins.extend(rows)
                 matrix.resize(len(matrix) + len(numbers), 0)
                 matrix[len(matrix) - len(numbers) :] = numbers
 
             yield write
-        index = pandas.Index(map(str, range(len(matrix))), dtype=object)
+        # Named after the manifest's row and the place among its cells, so that shards can be joined.
+        places = np.arange(len(origins)) - np.searchsorted(origins, origins)
+        index = pandas.Index(map("{}-{}".format, origins, places), dtype=object)
         write_element(file, "obs", pandas.DataFrame(index=index))
         names: list[str] = []
         with require("pyarrow.parquet", "data").ParquetFile(waiting) as table:
