@@ -45,6 +45,11 @@ def test_code_blocks_run(page, tmp_path):
     for language, code in blocks(page):
         if language == "python":
             lines.append(code)
+        elif language == "bash" and re.fullmatch(r"(chvit [\w ./=,:-]+\n)+", code):  # spares each an import of torch
+            for line in code.splitlines():
+                lines.append(
+                    f"from chvit.cli.app import app\nassert not app({line.split()[1:]}, standalone_mode=False)"
+                )
         elif language == "bash":
             lines.append(f"subprocess.run(['bash', '-euo', 'pipefail', '-c', {code!r}], check=True)")
     for folder in "bench", "configs", "examples":  # What a reader in a clone would have at hand.
