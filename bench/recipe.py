@@ -11,6 +11,7 @@ from chvit.data.tables.manifest import Manifest
 from chvit.runs.schedules import default_batch_size, default_learning_rate
 from chvit.training.recipe import PAPER_STD
 
+SETS = ["digits", "pines", "cells"]
 PINES = {"crop_size": 3, "img_size": 3, "patch_size": 3, "epochs": 10}
 DIGITS = {"crop_size": 8, "img_size": 8, "patch_size": 4, "flips": "none", "rotations": "none", "epochs": 30}
 
@@ -28,6 +29,7 @@ def recipes(rows: int) -> dict[str, dict[str, Any]]:
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("manifest", type=Path, nargs="?", help=small_sets.HELP)
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
     options = parser.parse_args()
     if not (options.manifest or options.toy):
         parser.error("it needs a manifest")
@@ -38,8 +40,9 @@ def main() -> None:
             sets["noise"] = small_sets.toy_cells(folder), small_sets.CELLS | {"epochs": 1}
         else:
             sets["digits"] = small_sets.digits(folder / "digits"), DIGITS
-            sets["Indian Pines"] = small_sets.pines(folder / "pines"), PINES
+            sets["pines"] = small_sets.pines(folder / "pines"), PINES
             sets["cells"] = options.manifest, small_sets.CELLS | {"epochs": 30}
+            sets = {data: sets[data] for data in options.sets}
         for data, (manifest, sizes) in sets.items():
             for recipe, changes in recipes(sum(row.split == "train" for row in Manifest(manifest))).items():
                 scores = small_sets.trained(

@@ -36,10 +36,14 @@ def strip(folder: Path, images: np.ndarray, labels: Any, splits: Any, names: Any
 
 
 def pines(folder: Path) -> Path:
-    """The demo's crops of 3 x 3 pixels in 12 bands. Those of its held-out regions validate."""
-    parts = scene.load()
-    images, labels = (np.concatenate([getattr(part, name) for part in parts]) for name in ("images", "labels"))
-    return strip(folder, images, labels, ["train"] * len(parts[0].labels) + ["val"] * len(parts[1].labels))
+    """The demo's crops of 3 x 3 pixels in 12 bands. Held-out ones validate, if training has their class."""
+    known, held = scene.load()
+    has_class = np.isin(held.labels, known.labels)
+    images, labels = (
+        np.concatenate([known.images, held.images[has_class]]),
+        np.concatenate([known.labels, held.labels[has_class]]),
+    )
+    return strip(folder, images, labels, ["train"] * len(known.labels) + ["val"] * has_class.sum())
 
 
 def digits(folder: Path) -> Path:

@@ -7,6 +7,10 @@ import comparison
 import large_jobs
 import pytest
 import recipe
+import small_sets
+
+from chvit.training.config import TrainConfig
+from chvit.training.prepare import open_manifest, prepare
 
 
 @pytest.fixture
@@ -36,6 +40,12 @@ def test_each_model_gets_the_epochs_that_fit_the_time(tmp_path, monkeypatch):
 
 def test_the_recipe(rehearse):
     assert [row["recipe"] for row in rehearse(recipe, "recipe")["rows"]] == list(recipe.recipes(1))
+
+
+@pytest.mark.parametrize("make", [small_sets.digits, small_sets.pines])
+def test_a_small_set_can_be_trained_on(tmp_path, make):
+    config = TrainConfig.build({"img_size": 3, "patch_size": 3})
+    assert len(prepare(open_manifest(make(tmp_path), config, False), config, label="label").images.classes) >= 10
 
 
 def test_large_jobs(rehearse, tmp_path):
