@@ -8,6 +8,7 @@ from typing import Any
 
 import harness
 import numpy as np
+import torch
 
 from chvit.cli.demo import scene
 from chvit.data.tables.writers import write_csv
@@ -38,12 +39,12 @@ def strip(folder: Path, images: np.ndarray, labels: Any, splits: Any, names: Any
 def pines(folder: Path) -> Path:
     """The demo's crops of 3 x 3 pixels in 12 bands. Held-out ones validate, if training has their class."""
     known, held = scene.load()
-    has_class = np.isin(held.labels, known.labels)
+    has_class = torch.isin(held.labels, known.labels)
     images, labels = (
         np.concatenate([known.images, held.images[has_class]]),
         np.concatenate([known.labels, held.labels[has_class]]),
     )
-    return strip(folder, images, labels, ["train"] * len(known.labels) + ["val"] * has_class.sum())
+    return strip(folder, images, labels, ["train"] * len(known.labels) + ["val"] * int(has_class.sum()))
 
 
 def digits(folder: Path) -> Path:

@@ -5,7 +5,7 @@ crop_size: 40
 img_size: 40
 patch_size: 10
 rotations: any
-epochs: 120
+epochs: 180
 batch_size: 64
 lr: 2.0e-3
 embedding_std: 0.5
