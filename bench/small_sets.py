@@ -3,6 +3,8 @@
 import logging
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -71,9 +73,18 @@ class EpochEnds(list[float]):
         self.append(clock())
 
 
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@_quiet()
 def trained(manifest: Path, split: str, subsets: dict[str, Any], **options: Any) -> dict[str, float]:
     """The last model's accuracy on `split` for each of the named `subsets` of channels, and the run's seconds."""
-    logging.getLogger("chvit").setLevel(logging.ERROR)
     ends, started = EpochEnds(), clock()
     with tempfile.TemporaryDirectory() as run:
         model = train(manifest, run, progress=False, workers=0, callbacks=[ends], **options)

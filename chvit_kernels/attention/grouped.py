@@ -111,6 +111,8 @@ def backward(
     for queries, keys in groups(edges, one_query, q.device):
         saved = queries.take(q), keys.take(k), keys.take(v), queries.take(out), queries.take(lse.T)
         group_q, group_k, group_v = dense.backward(queries.take(d_out), *saved, scale)
+        if keys.length == 1:  # A lone key has the weight 1 whatever its score, so these are only rounding noise.
+            group_q, group_k = group_q * 0, group_k * 0
         queries.put(d_q, group_q)
         keys.put(d_kv[:, 0], group_k)
         keys.put(d_kv[:, 1], group_v)
