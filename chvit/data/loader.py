@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 from chvit.data.augment import Augmentation
 from chvit.data.batch import Batch, Drawn, fresh_memory, uniform
 from chvit.data.dataset import ImageSet
-from chvit.data.windows import Framing
+from chvit.data.windows import Framing, turned
 from chvit.errors import InputError
 from chvit.sampling import sample_channels
 
@@ -82,7 +82,10 @@ def make_batch(
         windows = [w._replace(top=top, left=left) for w, (top, left) in zip(windows, corners, strict=True)]
     targets = None
     if images.masks is not None:
-        targets = torch.from_numpy(np.stack([images.mask_ids(r, w) for r, w in zip(rows, windows, strict=True)]))
+        masks = [images.mask_ids(row, window) for row, window in zip(rows, windows, strict=True)]
+        if turns is not None:
+            masks = [turned(mask, *turn) for mask, turn in zip(masks, turns, strict=True)]
+        targets = torch.from_numpy(np.ascontiguousarray(np.stack(masks)))
     elif images.values is not None:
         targets = torch.from_numpy(images.values[rows]).float()
     elif images.labels is not None:
@@ -97,8 +100,8 @@ class TrainingBatches:
     """Item `step * accumulate + i` is this rank's i-th part of that optimiser step.
 
     An epoch shows each of `rows` `repeats` times, less the few that would not fill a last batch. With `padded`, a
-    part's planes are padded to `capacity`. `turning` flips and turns the planes as they are copied. With
-    `reads_undrawn`, a batch also has the planes that sampling left out, and says which were `drawn`.
+    part's planes are padded to `capacity`. `turning` flips and turns planes and masks as they are copied.
+    With `reads_undrawn`, a batch also has the planes that sampling left out, and says which were `drawn`.
     """
 
     images: ImageSet

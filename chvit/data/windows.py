@@ -33,6 +33,12 @@ def part_of(plane: Any, box: Sequence[int] | None) -> Any:
     return plane[top : top + height, left : left + width] if isinstance(plane, np.ndarray) else _Part(plane, box)
 
 
+def turned(plane: np.ndarray, down: int, across: int, transpose: bool) -> np.ndarray:
+    """A view of pixels or of their mask, under one of `Augmentation.turns`."""
+    flipped = plane[::down, ::across]
+    return flipped.T if transpose else flipped
+
+
 class Window(NamedTuple):
     """A square, which may reach past the image's edges, over planes that have not been copied yet."""
 
@@ -47,10 +53,9 @@ class Window(NamedTuple):
 
     def turned(self, down: int, across: int, transpose: bool) -> "Window":
         """Views of a square that lies wholly on its image, flipped and transposed."""
-        views = [(channel, self.inside(plane)[::down, ::across], nodata) for channel, plane, nodata in self.planes]
-        return Window(
-            [(channel, view.T if transpose else view, nodata) for channel, view, nodata in views], 0, 0, self.side
-        )
+        turn = down, across, transpose
+        views = [(channel, turned(self.inside(plane), *turn), nodata) for channel, plane, nodata in self.planes]
+        return Window(views, 0, 0, self.side)
 
     def detached(self) -> "Window":
         """The same pixels, no longer holding the whole image in memory."""

@@ -19,7 +19,7 @@ from chvit.training import pretrain, train
 from chvit.training.feed import Feed
 from chvit.training.step import Part, Step
 from chvit_kernels import use_backend
-from tests.data.plates import read_table
+from tests.data.plates import make_blobs, read_table
 from tests.data.test_loader import image_set
 
 CELLS = Path(__file__).parents[3] / "shared/data/cell_cycle/cells.npz"
@@ -124,8 +124,10 @@ def test_a_compiled_run_through_the_triton_kernels(tmp_path, compiler):
     assert_same(fused, train(manifest, tmp_path / "eager", compile=False, **options), atol=1e-4)
 
 
-def test_every_route_of_the_pixels_trains_alike(tmp_path, monkeypatch):
-    manifest, options = plate(tmp_path, mixed=True), SMALL | {"min_area": 1, "intensity": 0.5}
+@pytest.mark.parametrize("masks", [False, True], ids=["labels", "masks"])
+def test_every_route_of_the_pixels_trains_alike(tmp_path, monkeypatch, masks):
+    manifest = make_blobs(tmp_path, [(16, 16)] * 16)[1] if masks else plate(tmp_path, mixed=True)
+    options = SMALL | {"min_area": 1, "intensity": 0.5} | ({"img_size": 16} if masks else {})
     raw = train(manifest, tmp_path / "raw", **options)
     assert how(tmp_path / "raw")["pixels"] == "raw"
     for route in "fused", "converted":
