@@ -10,6 +10,7 @@ from torch import Tensor
 
 from chvit.errors import InputError
 from chvit.models.layers.calls import Call, ExtraTokens, Group, Images, Parser
+from chvit.models.layers.fusing import first_weight
 from chvit.models.layers.intake import Placement, Sampler, drop_channels, place, rescale
 from chvit.models.saving import Saveable
 from chvit.sampling import check_mode, sample_channels
@@ -47,7 +48,7 @@ class Backbone(Sampler, Saveable):
 
     @property
     def weight_device(self) -> torch.device:
-        return next(self.parameters()).device
+        return first_weight(self).device
 
     @property
     def native_size(self) -> int | Sequence[int]:
@@ -88,7 +89,7 @@ class Backbone(Sampler, Saveable):
     def _parser(self, generator: torch.Generator | None = None) -> Parser:
         draw = partial(self._draw, generator=generator) if self.sampling or self._drops_channels else None
         least_side = self.patch_size or self.size_multiple
-        return Parser(self.in_chans, self.channel_names, least_side, next(self.parameters()), draw)
+        return Parser(self.in_chans, self.channel_names, least_side, first_weight(self), draw)
 
     def _parse(self, x: Images, extra_tokens: ExtraTokens = None, *, channels: Any = None, mask: Any = None) -> Call:
         first = x[0] if isinstance(x, list | tuple) and x else x

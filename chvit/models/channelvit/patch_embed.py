@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from chvit.errors import InputError
 from chvit.models.layers.calls import ExtraTokens, Group, Parser
-from chvit.models.layers.fusing import is_plain
+from chvit.models.layers.fusing import first_weight, is_plain
 from chvit.models.layers.intake import Normaliser, Sampler
 from chvit.models.layers.plan import Form, make_plan
 from chvit.sampling import sample_channels
@@ -115,7 +115,7 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
 
     def _project(self, pixels: Tensor, ids: Tensor) -> Tensor:
         """Planes [K, H, W] of the channels `ids` [K] -> [K, N, D], where no kernel can stand in for `proj`."""
-        pixels = pixels.to(next(self.proj.parameters()).dtype)
+        pixels = pixels.to(first_weight(self.proj).dtype)
         if not self.untied:
             return self.proj(pixels[:, None, None]).flatten(2).mT
         if type(self.proj) is not nn.Conv3d or self.proj.bias is None:

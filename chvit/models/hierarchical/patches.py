@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from chvit.errors import InputError
 from chvit.models.layers.attention import Attention, call_attention
 from chvit.models.layers.encoder import Encoder
+from chvit.models.layers.fusing import first_weight
 from chvit.models.layers.sequences import Packed, Sequences
 
 
@@ -26,7 +27,7 @@ class BareAttention(nn.ModuleList):
         return cls(layers)
 
     def forward(self, tokens: Tensor, sequences: Sequences, norm: nn.Module, first_only: bool = False) -> Tensor:
-        dtype = next(self.parameters()).dtype
+        dtype = first_weight(self).dtype
         for index, layer in enumerate(self):
             tokens = call_attention(layer, tokens.to(dtype), sequences, first_only and index == len(self) - 1)
         return norm(tokens.to(dtype))

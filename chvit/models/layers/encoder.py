@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from chvit.errors import InputError
 from chvit.models.layers.block import Block, Mlp, NextNorm, draw_drop_path
-from chvit.models.layers.fusing import add_norm, fusable, idle, is_plain
+from chvit.models.layers.fusing import add_norm, first_weight, fusable, idle, is_plain
 from chvit.models.layers.sequences import Sequences
 from chvit_kernels import use_backend
 from chvit_kernels.backends import current_backend
@@ -163,4 +163,4 @@ def _recompute_on(backend: str) -> tuple[Any, Any]:
 def _finish(norm: nn.Module, branch: Tensor, stream: Tensor, scale: Tensor | None) -> Tensor:
     """Under autocast the official model's last norm gives float32, so this one is not cast down."""
     with torch.autocast(stream.device.type, enabled=False):
-        return add_norm(norm, branch.to(next(norm.parameters(), stream).dtype), stream, scale)[0]
+        return add_norm(norm, branch.to(first_weight(norm, stream).dtype), stream, scale)[0]

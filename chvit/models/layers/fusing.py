@@ -10,13 +10,23 @@ from chvit_kernels.linear import linear
 Module = TypeVar("Module", bound=nn.Module)
 
 
+def first_weight(module: nn.Module, otherwise: Tensor | None = None) -> Tensor:
+    """A weight that shows the module's dtype and device. A replica of `nn.DataParallel` lists no parameters."""
+    weight = next(module.parameters(), None)
+    if weight is None:
+        copies = [each for part in module.modules() for each in getattr(part, "_former_parameters", {}).values()]
+        weight = copies[0] if copies else otherwise
+    assert weight is not None
+    return weight
+
+
 def add_norm(norm: nn.Module, branch: Tensor | None, stream: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     """`norm(stream + scale * branch)` in the dtype of the norm's weights or of autocast, and that sum."""
     if branch is not None and fusable(norm, nn.LayerNorm):
         return add_layer_norm(branch, stream, norm.weight, norm.bias, eps=norm.eps, scale=scale)
     if branch is not None:
         stream = stream + (branch if scale is None else (branch * scale[:, None]).to(stream.dtype))
-    return norm(stream.to(next(norm.parameters(), stream).dtype)), stream
+    return norm(stream.to(first_weight(norm, stream).dtype)), stream
 
 
 def is_plain(module: nn.Module, kind: type[Module]) -> TypeGuard[Module]:
