@@ -205,7 +205,11 @@ def _trial(*args: Any) -> Trial:
         d_images = backend.backward(d_tokens, not raw, *given)[0]  # Checked, but not timed: training has no use for it.
         # A channel id out of range gives NaN tokens on purpose, and that is no fault of a backend's.
         good = expected[0].isfinite()
-        return zip((tokens[good], d_images, *grads), (expected[0][good], *expected[1:]), strict=True)
+        return zip(
+            (tokens[good], d_images.float(), *grads),
+            (expected[0][good], expected[1].double(), *expected[2:]),
+            strict=True,
+        )
 
     dtypes = [x.dtype for x in (images, weight, like.pos_embed) if x.is_floating_point()]
     return Trial(run, pairs, max(dtypes, key=lambda dtype: torch.finfo(dtype).eps))
