@@ -19,6 +19,7 @@ from torch.autograd import forward_ad
 
 from chvit_kernels import chooser
 from chvit_kernels.chooser import Trial as Trial
+from chvit_kernels.op import introduce_to_inductor
 from chvit_kernels.runtime import capturing, run_while_tracing
 
 NAMES = (
@@ -158,6 +159,8 @@ class Dispatcher:
 
         It raises if the call is made in a way that only "reference" supports. Dynamo can trace it.
         """
+        if torch.compiler.is_compiling():
+            _introduce()
         names = ("auto", *self.backends, "reference")
         if backend not in names:
             raise ValueError(f"{self.name}: backend is {backend!r}; it needs one of {', '.join(names)}")
@@ -268,6 +271,11 @@ def _use_that_needs_the_formula(inputs: Sequence[Tensor | None]) -> str | None:
 @run_while_tracing
 def _exporting_to_onnx() -> bool:
     return torch.onnx.is_in_onnx_export()
+
+
+@run_while_tracing
+def _introduce() -> None:
+    introduce_to_inductor()
 
 
 def dispatchers() -> list[Dispatcher]:
