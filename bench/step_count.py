@@ -68,7 +68,7 @@ class Ledger(TorchDispatchMode):
         if name in ATTENTION:  # Two products forward, and five backward.
             return (10 if name.endswith("backward") else 4) * self.pairs * args[0].shape[-2:].numel()
         if name.startswith("patch_embed"):
-            return 2 * self.patches * args[3 if name.endswith("backward") else 1].numel()
+            return 2 * self.patches * args[2 if name.endswith("backward") else 1].numel()
         return 0
 
 

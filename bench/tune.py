@@ -6,6 +6,7 @@ A candidate that spills registers or would not fit the smallest GPU that uses th
 """
 
 import json
+import math
 import multiprocessing
 import os
 import time
@@ -21,11 +22,10 @@ import torch
 from harness import DEVICE, ON_GPU, Report
 from workloads import WORKLOADS
 
-from chvit_kernels import plan_planes, tiles
+from chvit_kernels import graphs, plan_planes, tiles
 from chvit_kernels.attention.lengths import Lengths
 from chvit_kernels.axial_attention.layout import Axes
-from chvit_kernels.backends import Dispatcher, dispatchers
-from chvit_kernels.linear.layout import AddNorm
+from chvit_kernels.dispatch import Dispatcher, dispatchers
 from chvit_kernels.tiles import Tiles
 
 CHOICES = {
@@ -92,13 +92,13 @@ def case_of(key: str, small: bool) -> Case:
         units = (4 if op == "mlp" else 3) * w.dim
         args = zeros(rows, w.dim, dtype=dtype), zeros(units, w.dim, dtype=dtype), zeros(units), *[True] * (op == "mlp")
     elif op == "linear_add_layer_norm":
-        norm = AddNorm(zeros(rows, w.dim), zeros(w.dim), zeros(w.dim), zeros(rows), 1e-6)
-        args = zeros(rows, 4 * w.dim, dtype=dtype), zeros(w.dim, 4 * w.dim, dtype=dtype), zeros(w.dim), norm
+        norm = zeros(rows, w.dim), zeros(w.dim), zeros(w.dim), zeros(rows), 1e-6
+        args = zeros(rows, 4 * w.dim, dtype=dtype), zeros(w.dim, 4 * w.dim, dtype=dtype), zeros(w.dim), *norm
     else:
         images, weight = zeros(len(keep), w.channels, w.side, w.side), zeros(w.dim, w.patch, w.patch, dtype=dtype)
         embeddings = zeros(w.dim), zeros(w.channels, w.dim), zeros(2, w.patches, w.dim), zeros(w.dim)
         args = images, weight, *embeddings, planes.table, None, None, len(keep)
-    return Case(next(dispatcher for dispatcher in dispatchers() if dispatcher.name == op), args)
+    return Case(next(dispatcher for dispatcher in dispatchers if dispatcher.name == op), args)
 
 
 def neighbours(tile: Tiles) -> Iterator[Tiles]:
@@ -140,17 +140,13 @@ def fault_of(key: str, table: dict[str, Tiles]) -> str | None:
 def milliseconds(run: Callable[[], Any]) -> float:
     if not ON_GPU:
         return harness.time_calls(run, 1)[0]
-    run()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        run()
-    return harness.measure(graph.replay, 0.04).ms
+    return harness.measure(graphs.replay_of(run, DEVICE), 0.04).ms
 
 
 def tune(key: str, table: dict[str, Tiles], check: Callable[..., Iterator[str | None]], deadline: float) -> harness.Row:
     """Improve `table[key]` in place. The time is that of the whole op, forward and backward."""
     dispatcher, args = case_of(key, small=False)
-    trial, backend = dispatcher.trial(*args), dispatcher.backends["triton"]
+    trial, backend = dispatcher.trial(*args, timed_bytes=math.inf), dispatcher.backends["triton"]
 
     def time_of(tile: Tiles) -> float:
         with tiles.override(table | {key: tile}):

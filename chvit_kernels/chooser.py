@@ -9,53 +9,27 @@ import math
 import os
 import statistics
 import tempfile
+import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from chvit_kernels import onednn
+from chvit_kernels import graphs, onednn
 from chvit_kernels.runtime import capturing, tf32_allowed
+from chvit_kernels.trial import Trial
 
 PACKAGES = ("triton", "flash-attn", "flash-attn-3", "flash-attn-4")
-_RUNS = 7
+_RUNS, _CALLS_ON_GPU = 7, 5
 
 # A backend's seconds per forward and backward, or why it was dropped.
 Verdicts = dict[str, float | str]
-_known: dict[tuple[str, str, torch.device, bool], Verdicts] = {}
+_known: dict[tuple[str, str, torch.device, bool, bool], Verdicts] = {}
+_measuring = threading.Lock()  # The threads of nn.DataParallel would slow each other's launches.
 _warned: set[tuple[str, str]] = set()
-
-
-class Trial(NamedTuple):
-    """A test of an op on inputs of its own making, drawn from a private generator.
-
-    `run(backend)` does a forward and a backward pass. `pairs(results)` sets what it returned, or a sample of that,
-    beside the float64 reference, as (got, expected). `dtype` is the precision of the arithmetic.
-    """
-
-    run: Callable[[Any], Any]
-    pairs: Callable[[Any], Iterable[tuple[Tensor, Tensor]]]
-    dtype: torch.dtype
-
-    def error(self, backend: Any) -> float:
-        """The worst relative RMS error among the results; infinite if one is not finite."""
-        worst = 0.0
-        for got, expected in self.pairs(self.run(backend)):
-            # Inputs are of order 1, so the floor only serves a result that is exactly 0, as dq of a lone token.
-            size = max(expected.norm().item(), 1e-2 * math.sqrt(expected.numel()), 1e-30)
-            error = (got.to(expected) - expected).norm().item() / size
-            worst = max(worst, error if math.isfinite(error) else math.inf)
-        return worst
-
-    @property
-    def tolerance(self) -> float:
-        if self.dtype == torch.bfloat16:
-            return 2e-2
-        return 4e-3 if self.dtype == torch.float16 or tf32_allowed() else 1e-4
 
 
 def choose(
@@ -65,22 +39,27 @@ def choose(
     backends: Mapping[str, Any],
     trial: Callable[[], Trial],
     margin: float = 1.0,
+    for_graph: bool = False,
 ) -> str | None:
     """The fastest of `backends` that is right, or None if none is. They come in order of preference.
 
-    The first that is right keeps its place unless another is `margin` times as fast.
+    The first that is right keeps its place unless another is `margin` times as fast. With `for_graph`, they are timed
+    as a CUDA graph runs them. Those verdicts are kept apart, since a launch can cost more than its kernel.
     """
     if len(backends) <= 1 and "torch" in backends:
         return "torch"
-    key = (op, shape_class, device, tf32_allowed())
-    if key not in _known:
-        _known[key] = _read(_cache_file(*key))
-    verdicts = _known[key]
-    if any(name not in verdicts for name in backends) and not capturing() and not torch.compiler.is_compiling():
-        measured, crashed = _measure(backends, device, trial)
-        verdicts.update(measured)
-        if not crashed:  # A crash may be a passing lack of memory, so the next process tries again.
-            verdicts.update(_publish(_cache_file(*key), verdicts))
+    key = (op, shape_class, device, tf32_allowed(), for_graph)
+    with _measuring:
+        if key not in _known:
+            _known[key] = _read(_cache_file(*key))
+        verdicts = _known[key]
+        if any(name not in verdicts for name in backends) and not capturing() and not torch.compiler.is_compiling():
+            measured, crashed = _measure(backends, device, trial, for_graph)
+            verdicts.update(measured)
+            if not crashed:  # A crash may be a passing lack of memory, so the next process tries again.
+                verdicts.update(_publish(_cache_file(*key), verdicts))
+    if for_graph and not verdicts:  # A capture can measure nothing, and this one had an ordinary warm-up or none.
+        return choose(op, shape_class, device, backends, trial, margin)
     seconds: dict[str, float] = {}
     for name in backends:
         verdict = verdicts.get(name, math.inf)
@@ -94,7 +73,9 @@ def choose(
     return min(seconds, key=seconds.__getitem__, default=None)
 
 
-def _measure(backends: Mapping[str, Any], device: torch.device, make: Callable[[], Trial]) -> tuple[Verdicts, bool]:
+def _measure(
+    backends: Mapping[str, Any], device: torch.device, make: Callable[[], Trial], for_graph: bool
+) -> tuple[Verdicts, bool]:
     verdicts: Verdicts = {}
     crashed = False
     devices = [device] if device.type == "cuda" else []
@@ -104,7 +85,7 @@ def _measure(backends: Mapping[str, Any], device: torch.device, make: Callable[[
             try:
                 error = trial().error(backend)
                 if error <= trial().tolerance:
-                    verdicts[name] = _seconds(functools.partial(trial().run, backend), device)
+                    verdicts[name] = _seconds(functools.partial(trial().run, backend), device, for_graph)
                 else:
                     verdicts[name] = f"its relative error is {error:.1e}, over the limit of {trial().tolerance:.0e}"
             except Exception as failure:
@@ -114,14 +95,24 @@ def _measure(backends: Mapping[str, Any], device: torch.device, make: Callable[[
     return verdicts, crashed
 
 
-def _seconds(run: Callable[[], Any], device: torch.device) -> float:
-    """Wall time, so that a backend pays for its launches too. On a GPU calls overlap in threes, as in a step."""
-    times, calls = [], 3 if device.type == "cuda" else 1
+def _seconds(run: Callable[[], Any], device: torch.device, for_graph: bool = False) -> float:
+    """The wall time of a call among others that follow it without a wait, as in a step.
+
+    Called from Python, a backend pays for its launches wherever the device has to wait for them. Replayed, it does not.
+    """
+    calls = _CALLS_ON_GPU if device.type == "cuda" else 1
+
+    def several() -> None:
+        for _ in range(calls):
+            run()
+
+    run()  # It makes the trial's inputs, and the backend's plans for them.
+    timed = graphs.replay_of(several, device) if for_graph and device.type == "cuda" else several
+    times = []
     for _ in range(_RUNS):
         _wait(device)
         start = time.perf_counter()
-        for _ in range(calls):
-            run()
+        timed()
         _wait(device)
         times.append((time.perf_counter() - start) / calls)
     return statistics.median(times)
@@ -149,9 +140,9 @@ def _software() -> list[str]:
     return [*found, hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()]
 
 
-def _cache_file(op: str, shape_class: str, device: torch.device, tf32: bool) -> Path:
+def _cache_file(op: str, shape_class: str, device: torch.device, tf32: bool, for_graph: bool) -> Path:
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else onednn.processor()
-    digest = hashlib.sha256(json.dumps([shape_class, hardware, tf32, _software()]).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps([shape_class, hardware, tf32, for_graph, _software()]).encode()).hexdigest()
     return cache_folder() / f"{op}-{digest[:24]}.json"
 
 

@@ -22,6 +22,9 @@ def debugging() -> bool:
     return os.environ.get("CHVIT_DEBUG", "0") not in ("", "0")
 
 
+_STARTS_AS_NAN = debugging()  # Read once: a step makes hundreds of tensors.
+
+
 def capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
@@ -48,10 +51,20 @@ def tf32_allowed() -> bool:
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which PyTorch would multiply `x` here."""
-    kind = x.device.type
+    kind = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type  # The device is slow to give its type.
     if x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return x.dtype
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, which is slow to find that it has nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype=dtype)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """float32 at least: the dtype of sums and statistics."""
+    return dtype if dtype == torch.float64 else torch.float32
 
 
 def without_autocast(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -68,23 +81,13 @@ def without_autocast(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 def to_device(x: Tensor, device: torch.device) -> Tensor:
     """Copy from the host without waiting for the device, which a copy from pageable memory would do."""
-    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
+    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" and x.numel() else x.to(device)
 
 
 def fresh(shape: tuple[int, ...] | torch.Size, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An output or a workspace for a kernel to fill. Under the debug switch it starts as NaN, so that gaps show."""
-    out = torch.empty(shape, dtype=dtype or like.dtype, device=like.device)
-    return out.fill_(torch.nan) if debugging() and out.is_floating_point() else out
-
-
-def random_like(device: torch.device) -> Callable[..., Tensor]:
-    """`draw(like, dtype=None)`: normal values from a private generator, which leaves the global ones alone."""
-    generator = torch.Generator(device).manual_seed(0)
-
-    def draw(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.randn(like.shape, generator=generator, device=device, dtype=dtype or like.dtype)
-
-    return draw
+    out = like.new_empty(*shape) if dtype is None or dtype == like.dtype else like.new_empty(*shape, dtype=dtype)
+    return out.fill_(torch.nan) if _STARTS_AS_NAN and out.is_floating_point() else out
 
 
 def bucket(count: int) -> int:

@@ -45,3 +45,12 @@ def _interpreter(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _choose_again():
+    """Tests replace backends and clocks, which a remembered choice would not notice."""
+    from chvit_kernels.dispatch import dispatchers
+
+    for dispatcher in dispatchers:
+        dispatcher.forget()

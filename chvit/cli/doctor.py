@@ -15,15 +15,16 @@ from rich.table import Table
 import chvit
 from chvit.cli.options import AsJson
 from chvit_kernels import chooser, tiles
-from chvit_kernels.backends import BackendError, Dispatcher, dispatchers
+from chvit_kernels.backends import BackendError, asked_for
+from chvit_kernels.dispatch import Dispatcher, dispatchers
 
 
 def examine() -> dict[str, Any]:
-    """The report of `chvit doctor --json`. `ok` is false if a backend that accepts its example gets it wrong."""
+    """The report of `chvit doctor --json`. `ok` is false if a backend that accepts an example gets it wrong."""
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     on_gpu = device.type == "cuda"
     dtype = torch.bfloat16 if on_gpu and tiles.arch_of(device) >= 80 else torch.float32
-    ops = {dispatcher.name: _examine_op(dispatcher, device, dtype) for dispatcher in dispatchers()}
+    ops = {dispatcher.name: _examine_op(dispatcher, device, dtype) for dispatcher in dispatchers}
     return {
         "versions": _versions(),
         "device": f"{torch.cuda.get_device_name(device)} (sm_{tiles.arch_of(device)})" if on_gpu else "CPU",
@@ -45,29 +46,30 @@ def _versions() -> dict[str, str | None]:
     return {**found, "cuda": torch.version.cuda}
 
 
-def _takes(dispatcher: Dispatcher, example: Sequence[Any]) -> str:
-    requested = dispatcher.request("auto")
-    return requested if requested == "reference" else dispatcher.resolve(requested, *example)
-
-
 def _examine_op(dispatcher: Dispatcher, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    example = dispatcher.example(device, dtype)
-    trial, backends = dispatcher.trial(*example), {}
-    for name, reason in dispatcher.reasons(*example).items():
-        entry: dict[str, Any] = {"status": "declines", "reason": reason}
-        if reason is None:
-            try:
-                error = trial.error(dispatcher.backends[name])
-                entry = {"status": "ok", "error": error, "limit": trial.tolerance}
-                if not error <= trial.tolerance:
-                    entry = {"status": "failed", "reason": f"relative error {error:.1e}, over {trial.tolerance:.0e}"}
-            except Exception as failure:
-                entry = {"status": "failed", "reason": f"{type(failure).__name__}: {failure}"}
-        backends[name] = entry
+    """Every kind of input that the op takes is checked, and must find a backend. The first one's is reported."""
+    examples = dispatcher.examples(device, dtype)
+    backends = {name: _examine_backend(dispatcher, name, examples) for name in dispatcher.backends}
     try:
-        return {"takes": _takes(dispatcher, example), "backends": backends}
+        (asked,) = asked_for((dispatcher.name,), "auto")
+        takes = [asked if asked == "reference" else dispatcher.resolve(asked, *example) for example in examples]
     except (BackendError, ValueError) as failure:
         return {"takes": None, "reason": str(failure), "backends": backends}
+    return {"takes": takes[0], "backends": backends}
+
+
+def _examine_backend(dispatcher: Dispatcher, name: str, examples: Sequence[Sequence[Any]]) -> dict[str, Any]:
+    if not (accepted := [example for example in examples if dispatcher.reasons(*example)[name] is None]):
+        return {"status": "declines", "reason": dispatcher.reasons(*examples[0])[name]}
+    try:
+        trials = [dispatcher.trial(*example) for example in accepted]
+        results = [(trial.error(dispatcher.backends[name]), trial.tolerance) for trial in trials]
+    except Exception as failure:
+        return {"status": "failed", "reason": f"{type(failure).__name__}: {failure}"}
+    error, limit = max(results, key=lambda result: result[0] / result[1])
+    if error <= limit:
+        return {"status": "ok", "error": error, "limit": limit}
+    return {"status": "failed", "reason": f"relative error {error:.1e}, over {limit:.0e}"}
 
 
 def doctor_command(as_json: AsJson = False) -> None:

@@ -1,16 +1,18 @@
 """`cls_attention`: one query per packed sequence, which is all that the last block of a ViT needs."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from chvit_kernels.attention import dense, grouped, reference, torch_backend
+from chvit_kernels.attention import packed, reference, torch_backend
 from chvit_kernels.attention.lengths import Lengths, check_form, example_lengths
-from chvit_kernels.backends import Backend, Dispatcher, Trial, lazy_backend, refuse_second_derivative
+from chvit_kernels.backends import lazy_backend
 from chvit_kernels.checks import check_devices, check_float, check_shape
-from chvit_kernels.runtime import autocast_dtype, random_like, triton_declines
+from chvit_kernels.op import Op
+from chvit_kernels.runtime import autocast_dtype, cast
+from chvit_kernels.trial import Maker
 
 _OP = "cls_attention"
 
@@ -32,112 +34,42 @@ def cls_attention(
     check_shape(_OP, "q", q, (cu_seqlens.shape[0] - 1, *kv.shape[2:]))
     check_devices(_OP, kv=kv, q=q, cu_seqlens=cu_seqlens)
     dtype, scale = autocast_dtype(kv), kv.shape[3] ** -0.5 if scale is None else float(scale)
-    backend, q, kv = DISPATCHER.request(backend, q, kv), q.to(dtype), kv.to(dtype)
+    backend = OP.request(backend, q, kv)
+    inputs = cast(kv, dtype), cast(q, dtype), cu_seqlens.contiguous(), cu_seqlens_host, scale
     if backend != "reference":
-        return _forward(kv, q, cu_seqlens.contiguous(), cu_seqlens_host, scale, backend)[0]
+        return OP(*inputs, backend)
     if not torch.compiler.is_compiling():
-        _lengths(kv, cu_seqlens, cu_seqlens_host).checked()
-    return reference.cls_attention(q, kv, cu_seqlens, scale)
+        _arguments(*inputs)
+    return reference.cls_attention(inputs[1], inputs[0], cu_seqlens, scale)
 
 
-def _lengths(kv: Tensor, cu: Tensor, host: Tensor | None) -> Lengths:
-    return Lengths(_OP, cu, host, kv.shape[0], kv.shape[0])
+def _arguments(kv: Tensor, q: Tensor, cu: Tensor, host: Tensor | None, scale: float) -> Sequence[Any]:
+    return kv, q, Lengths(_OP, cu, host, kv.shape[0], kv.shape[0]).checked(), scale
 
 
-@torch.library.custom_op("chvit::cls_attention", mutates_args=())
-def _forward(
-    kv: Tensor, q: Tensor, cu: Tensor, host: Tensor | None, scale: float, backend: str
-) -> tuple[Tensor, Tensor]:
-    args = (kv, q, _lengths(kv, cu, host).checked(), scale)
-    return DISPATCHER.select(backend, *args).forward(*args)
+def _sample(make: Maker, kv: Tensor, q: Tensor, lengths: Lengths, scale: float) -> Sequence[Any]:
+    lengths, _ = lengths.sample(packed.rows_for(make, kv))
+    d_out, q = make.like(q, lengths.count), make.like(q, lengths.count)
+    return d_out, make.like(kv, lengths.rows), q, lengths, kv.shape[3] ** -0.5
 
 
-@_forward.register_fake
-def _(kv: Tensor, q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    lse = q.new_empty((q.shape[1], q.shape[0]), dtype=torch.promote_types(q.dtype, torch.float32))
-    return q.new_empty(q.shape), lse
-
-
-@torch.library.custom_op("chvit::cls_attention_backward", mutates_args=())
-def _backward(
-    d_out: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    kv: Tensor,
-    q: Tensor,
-    cu: Tensor,
-    host: Tensor | None,
-    scale: float,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    args = (kv, q, _lengths(kv, cu, host), scale)
-    return DISPATCHER.select(backend, *args).backward(d_out, out, lse, *args)
-
-
-@_backward.register_fake
-def _(d_out: Tensor, out: Tensor, lse: Tensor, kv: Tensor, q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return kv.new_empty(kv.shape), q.new_empty(q.shape)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.constants = inputs[4:]
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*output, *inputs[:4])
-
-
-def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward(d_out, *ctx.saved_tensors, *ctx.constants), None, None, None, None
-
-
-_forward.register_autograd(_differentiate, setup_context=_save)
-_backward.register_autograd(refuse_second_derivative(_OP))
-
-
-def _triton_declines(kv: Tensor, *_: Any) -> str | None:
-    if kv.shape[3] > 128:
-        return f"the head size is {kv.shape[3]}, and it takes up to 128"
-    return triton_declines(kv.device, kv.dtype)
-
-
-def _shape_class(kv: Tensor, q: Tensor, lengths: Lengths, scale: float) -> str:
-    return f"{kv.dtype}, {kv.shape[2]} heads of {kv.shape[3]}, {lengths.shape_class()}"
-
-
-def _trial(kv: Tensor, q: Tensor, lengths: Lengths, scale: float) -> Trial:
-    draw = random_like(kv.device)
-    kv, q, d_out, scale = draw(kv), draw(q), draw(q), kv.shape[3] ** -0.5
-    lengths, spans = lengths.for_trial()
-    args = (kv, q, lengths, scale)
-
-    def run(backend: Backend) -> tuple[Tensor, ...]:
-        out, lse = backend.forward(*args)
-        return out, lse, *backend.backward(d_out, out, lse, *args)
-
-    def pairs(results: tuple[Tensor, ...]) -> Iterator[tuple[Tensor, Tensor]]:
-        out, lse, d_kv, d_q = results
-        for index, start, end in spans:
-            query, keys = grouped.Rows(slice(index, index + 1), 1, 1), grouped.Rows(slice(start, end), 1, end - start)
-            inputs = query.take(q).double(), keys.take(kv[:, 0]).double(), keys.take(kv[:, 1]).double()
-            exact = dense.CHUNKED.forward(*inputs, scale)
-            grads = dense.CHUNKED.backward(query.take(d_out), *inputs, *exact, scale)
-            got = *map(query.take, (out, lse.T, d_q)), *map(keys.take, d_kv.unbind(1))
-            yield from zip(got, (*exact, *grads), strict=True)
-
-    return Trial(run, pairs, kv.dtype)
-
-
-def _example(device: torch.device, dtype: torch.dtype) -> tuple[Any, ...]:
+def _examples(device: torch.device, dtype: torch.dtype) -> Sequence[Sequence[Any]]:
     kv = torch.zeros(146, 2, 2, 64, device=device, dtype=dtype)
-    return kv, kv[:2, 0], example_lengths(_OP, device), 0.125
+    return [(kv, kv[:2, 0], example_lengths(_OP, device), 0.125)]
 
 
-DISPATCHER = Dispatcher(
+OP = Op(
     _OP,
-    {
-        "triton": lazy_backend("chvit_kernels.attention.triton_backend", _triton_declines, "cls_"),
+    "Tensor kv, Tensor q, Tensor cu, Tensor? host, float scale",
+    lambda kv, q, *_: packed.empty_results(q),
+    arguments=_arguments,
+    gradients=2,
+    statistic=True,
+    backends={
+        "triton": lazy_backend("chvit_kernels.attention.triton_backend", packed.heads_decline, "cls_"),
         "torch": torch_backend.CLS,
     },
-    _shape_class,
-    _trial,
-    _example,
+    shape_class=packed.shape_class,
+    sample=_sample,
+    examples=_examples,
 )

@@ -15,7 +15,7 @@ from chvit_kernels.runtime import capability, gpu_declines
 
 aten = torch.ops.aten
 Grads = tuple[Tensor, Tensor, Tensor]
-_CHUNK_SCORES = 1 << 24
+_CHUNK_SCORES = 1 << 22
 
 
 class Dense(NamedTuple):

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -40,7 +41,7 @@ def rows_from(starts: list[int], length: int, device: torch.device) -> Rows:
     )
 
 
-def groups(edges: list[int], one_query: bool, device: torch.device) -> list[tuple[Rows, Rows]]:
+def groups(edges: Sequence[int], one_query: bool, device: torch.device) -> list[tuple[Rows, Rows]]:
     """The rows of the queries and of the keys of each group. With `one_query`, sequence i has query row i alone."""
     by_length = defaultdict(list)
     for index, (start, end) in enumerate(itertools.pairwise(edges)):
@@ -63,7 +64,7 @@ def aligned(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _blank(like: Tensor, edges: list[int], one_query: bool, dtype: torch.dtype | None = None) -> Tensor:
+def _blank(like: Tensor, edges: Sequence[int], one_query: bool, dtype: torch.dtype | None = None) -> Tensor:
     """A result with a row per query, zero where no group will write."""
     result = fresh(like.shape, like, dtype)
     result[0 if one_query else edges[-1] :] = 0
@@ -72,7 +73,7 @@ def _blank(like: Tensor, edges: list[int], one_query: bool, dtype: torch.dtype |
 
 @without_autocast
 def forward(
-    q: Tensor, kv: Tensor, edges: list[int], scale: float, one_query: bool, dense: Dense
+    q: Tensor, kv: Tensor, edges: Sequence[int], scale: float, one_query: bool, dense: Dense
 ) -> tuple[Tensor, Tensor]:
     """q [Tq, H, d] and kv [T, 2, H, d] -> the output [Tq, H, d] and the log-sum-exp [H, Tq]."""
     q, (k, v) = aligned(q), aligned(kv).unbind(1)
@@ -99,7 +100,7 @@ def backward(
     lse: Tensor,
     d_q: Tensor,
     d_kv: Tensor,
-    edges: list[int],
+    edges: Sequence[int],
     scale: float,
     one_query: bool,
     dense: Dense,
@@ -118,7 +119,7 @@ def backward(
         keys.put(d_kv[:, 1], group_v)
 
 
-def sdpa(qkv: Tensor, edges: list[int], scale: float, dropout: float) -> Tensor:
+def sdpa(qkv: Tensor, edges: Sequence[int], scale: float, dropout: float) -> Tensor:
     """The same through `scaled_dot_product_attention` and plain autograd: for dropout, and for devices such as MPS."""
     out = qkv[:, 0].masked_fill(qkv.new_ones((), dtype=torch.bool), 0)  # Zeros that autograd can reach qkv through.
     for rows, _ in groups(edges, False, qkv.device):

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,18 +22,12 @@ def check_form(op: str, cu_seqlens: Tensor, host: Tensor | None) -> None:
         raise ValueError(f"{op}: cu_seqlens has shape {list(cu_seqlens.shape)}; it needs [B + 1], starting with 0")
     if host is not None:
         check_tensor(op, "cu_seqlens_host", host)
-        if host.device.type != "cpu" or host.shape != cu_seqlens.shape or host.dtype != torch.int32:
+        if not host.is_cpu or host.shape != cu_seqlens.shape or host.dtype != torch.int32:
             got = f"{host.dtype} {list(host.shape)} on {host.device}"
             raise ValueError(f"{op}: cu_seqlens_host is {got}; it needs to be a copy of cu_seqlens on the CPU")
 
 
-class Span(NamedTuple):
-    sequence: int
-    start: int
-    end: int
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Lengths:
     """The sequences of one call of `op`, in a tensor of `rows` rows. `host` is a copy of `cu` on the CPU, if any."""
 
@@ -42,36 +36,30 @@ class Lengths:
     host: Tensor | None
     rows: int
     max_seqlen: int
+    _edges: tuple[int, ...] | None = None
 
     @property
     def count(self) -> int:
         return self.cu.shape[0] - 1
 
-    @functools.cached_property
-    def edges(self) -> list[int]:
+    @property
+    def edges(self) -> tuple[int, ...]:
         """The values of `cu`, read and checked on first use. Without a host copy, that waits for the device."""
-        op, values = self.op, (self.cu if self.host is None else self.host).tolist()
-        sizes = [end - start for start, end in itertools.pairwise(values)]
-        if values[0] != 0:
-            raise ValueError(f"{op}: cu_seqlens starts at {values[0]}; it needs to start at 0")
-        if min(sizes, default=0) < 0:
-            at = next(index for index, size in enumerate(sizes, 1) if size < 0)
-            fall = f"from {values[at - 1]} to {values[at]} at index {at}"
-            raise ValueError(f"{op}: cu_seqlens falls {fall}; it must never fall")
-        if values[-1] > self.rows:
-            limit = f"the {self.rows} rows of the input"
-            raise ValueError(f"{op}: cu_seqlens ends at {values[-1]}; it needs to end within {limit}")
-        if max(sizes, default=0) > self.max_seqlen:
-            needed = f"at least {max(sizes)}, the longest in cu_seqlens"
-            raise ValueError(f"{op}: max_seqlen is {self.max_seqlen}; it needs {needed}")
-        return values
+        if self._edges is None:
+            values = tuple((self.cu if self.host is None else self.host).tolist())
+            self._edges = _checked_edges(self.op, values, self.rows, self.max_seqlen)
+        return self._edges
+
+    @property
+    def form(self) -> Hashable:
+        return self.count if self.host is None else self.edges, self.rows, self.max_seqlen
 
     def checked(self) -> "Lengths":
         """Check what can be read without waiting for the device; under the debug switch, wait."""
-        on_host = self.host is not None and readable(self.host)
-        if on_host or readable(self.cu):
-            if self.host is not None and readable(self.cu) and not torch.equal(self.cu.cpu(), self.host):
-                raise ValueError(f"{self.op}: cu_seqlens_host differs from cu_seqlens; it needs to be a copy of it")
+        on_device = readable(self.cu)
+        if on_device and self.host is not None and not torch.equal(self.cu.cpu(), self.host):
+            raise ValueError(f"{self.op}: cu_seqlens_host differs from cu_seqlens; it needs to be a copy of it")
+        if on_device or (self.host is not None and readable(self.host)):
             _ = self.edges
         return self
 
@@ -83,17 +71,40 @@ class Lengths:
             kind += ", padded" if self.edges[-1] < self.rows else ""
         return f"~{bucket(count)} {kind} sequences of ~{bucket(self.rows // count)}"
 
-    def for_trial(self) -> tuple["Lengths", list[Span]]:
-        """A copy that is sure to be valid, and its shortest, longest and last sequence that are not empty."""
-        valid = self.cu.cpu().clamp(0, self.rows).cummax(0).values
-        valid[0] = 0
-        spans = [Span(i, a, b) for i, (a, b) in enumerate(itertools.pairwise(valid.tolist())) if b > a]
-        last = spans[-1:]
-        spans.sort(key=lambda span: span.end - span.start)
-        # A bound that is larger than needed is kept: some backends prepare their kernels for it.
-        longest = max([self.max_seqlen, *(span.end - span.start for span in spans[-1:])])
-        copy = Lengths(self.op, valid.to(self.cu.device), None if self.host is None else valid, self.rows, longest)
-        return copy, sorted({*spans[:1], *spans[-1:], *last})
+    def sample(self, rows: int) -> tuple["Lengths", list[int]]:
+        """Evenly spaced sequences of about `rows` rows in all, the longest and the shortest among them; and their
+        numbers. It is valid even if these lengths are not, and has padding if they do."""
+        edges = (self.cu if self.host is None else self.host).cpu().clamp(0, self.rows).cummax(0).values.tolist()
+        sizes = [end - start for start, end in itertools.pairwise([0, *edges[1:]])]
+        by_size = sorted((index for index, size in enumerate(sizes) if size), key=sizes.__getitem__)
+        spaced = range(0, len(sizes), max(1, -(-sum(sizes) // max(rows, 1))))
+        picked = sorted({*spaced, *by_size[:1], *by_size[-1:]})
+        return self.with_sizes([sizes[index] for index in picked], min(self.rows - sum(sizes), 16)), picked
+
+    def with_sizes(self, sizes: list[int], padding: int) -> "Lengths":
+        """A bound that is larger than needed is kept: some backends prepare their kernels for it."""
+        host = torch.tensor([0, *itertools.accumulate(sizes)], dtype=torch.int32, device="cpu")
+        cu, longest = host.to(self.cu.device), max([self.max_seqlen, *sizes])
+        return Lengths(
+            self.op, cu, None if self.host is None else host, sum(sizes) + padding, longest, (*host.tolist(),)
+        )
+
+
+@functools.lru_cache(maxsize=16)  # Every block of a model gives the same.
+def _checked_edges(op: str, values: tuple[int, ...], rows: int, max_seqlen: int) -> tuple[int, ...]:
+    sizes = [end - start for start, end in itertools.pairwise(values)]
+    if values[0] != 0:
+        raise ValueError(f"{op}: cu_seqlens starts at {values[0]}; it needs to start at 0")
+    if min(sizes, default=0) < 0:
+        at = next(index for index, size in enumerate(sizes, 1) if size < 0)
+        fall = f"from {values[at - 1]} to {values[at]} at index {at}"
+        raise ValueError(f"{op}: cu_seqlens falls {fall}; it must never fall")
+    if values[-1] > rows:
+        raise ValueError(f"{op}: cu_seqlens ends at {values[-1]}; it needs to end within the {rows} rows of the input")
+    if max(sizes, default=0) > max_seqlen:
+        needed = f"at least {max(sizes)}, the longest in cu_seqlens"
+        raise ValueError(f"{op}: max_seqlen is {max_seqlen}; it needs {needed}")
+    return values
 
 
 def example_lengths(op: str, device: torch.device) -> Lengths:

@@ -1,9 +1,9 @@
 """The Triton backends of `varlen_attention` and `cls_attention`: buffers, tiles and grids."""
 
+import functools
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from chvit_kernels import tiles
@@ -11,68 +11,74 @@ from chvit_kernels.attention import cls_kernels, ragged
 from chvit_kernels.attention.backward_kernels import attention_dkv, attention_dq
 from chvit_kernels.attention.forward_kernel import attention_forward
 from chvit_kernels.attention.lengths import Lengths
-from chvit_kernels.launching import describe, dot_precision, on_device, unit_stride
+from chvit_kernels.launching import Launcher, describe, dot_precision, tile_side, unit_stride
 from chvit_kernels.runtime import fresh
 
-
-def _padded_size(x: Tensor) -> int:
-    return max(16, triton.next_power_of_2(x.shape[-1]))
+_KERNELS = {"attention_forward": attention_forward, "attention_dq": attention_dq, "attention_dkv": attention_dkv}
 
 
-class _Launch:
+class _Attention(Launcher):
     """One of the three kernels of `varlen_attention`, with its tiles."""
 
-    def __init__(self, kernel: Any, qkv: Tensor, lengths: Lengths, scale: float) -> None:
-        self.kernel, self.qkv, self.lengths, self.scale = kernel, qkv, lengths, scale
-        name = tiles.key(kernel.fn.__name__, qkv.dtype, _padded_size(qkv))
-        self.tile = dict(tiles.lookup(name, qkv.device, short=lengths.max_seqlen <= tiles.SHORT))
-        self.described = self.tile.pop("DESCRIPTORS", 0) and qkv.shape[3] == _padded_size(qkv)
+    def __init__(
+        self, name: str, device: torch.device, dtype: torch.dtype, precision: str, heads: int, size: int, short: bool
+    ) -> None:
+        padded = tile_side(size)
+        tile = dict(tiles.lookup(tiles.key(name, dtype, padded), device, short))
+        self._described = tile.pop("DESCRIPTORS", 0) and size == padded
+        self._heads, self._own, self._step = heads, tile["OWN"], [tile["STEP"], size]
+        sizes = {"H": heads, "D": size, "BLOCK_D": padded}
+        super().__init__(_KERNELS[name], device, **sizes, PRECISION=precision, **tile, enable_fp_fusion=True)
 
     def matrix(self, x: Tensor) -> Any:
         """A tensor descriptor of `x` with its heads side by side, if the tiles ask for one and `x` allows it."""
-        if not (self.described and x[0].is_contiguous()):
-            return x
-        return describe(x.flatten(1), self.tile["STEP"], x.shape[-1]) or x
+        return describe(x.flatten(1), self._step) if self._described and x[0].is_contiguous() else x
 
-    def __call__(self, *arguments: Any) -> None:
-        qkv, count = self.qkv, self.lengths.count
-        rows, _, heads, size = qkv.shape
-        with on_device(qkv):
-            self.kernel[(ragged.slots(rows, count, self.tile["OWN"]) * heads,)](
-                qkv, self.matrix(qkv), self.lengths.cu, *arguments, count, rows, *qkv.stride()[:3], self.scale,
-                H=heads, D=size, BLOCK_D=_padded_size(qkv), PRECISION=dot_precision(qkv.dtype), **self.tile,
-                enable_fp_fusion=True,
-            )  # fmt: skip
+    def over(self, qkv: Tensor, lengths: Lengths, scale: float, *arguments: Any) -> None:
+        rows, count = qkv.shape[0], lengths.count
+        grid = ragged.slots(rows, count, self._own) * self._heads, 1, 1
+        self(grid, qkv, self.matrix(qkv), lengths.cu, *arguments, count, rows, *qkv.stride()[:3], scale)
+
+
+_attentions = tiles.cached(_Attention)
+
+
+def _attention(name: str, qkv: Tensor, lengths: Lengths) -> _Attention:
+    dtype, (_, _, heads, size), short = qkv.dtype, qkv.shape, lengths.max_seqlen <= tiles.SHORT
+    return _attentions(name, qkv.device, dtype, dot_precision(dtype), heads, size, short)
 
 
 def forward(qkv: Tensor, lengths: Lengths, scale: float) -> tuple[Tensor, Tensor]:
     rows, _, heads, size = qkv.shape
     out, lse = fresh((rows, heads, size), qkv), fresh((heads, rows), qkv, torch.float32)
     if rows:
-        _Launch(attention_forward, unit_stride(qkv), lengths, scale)(out, lse)
+        _attention("attention_forward", qkv, lengths).over(unit_stride(qkv), lengths, scale, out, lse)
     return out, lse
 
 
 def backward(d_out: Tensor, out: Tensor, lse: Tensor, qkv: Tensor, lengths: Lengths, scale: float) -> Tensor:
     d_qkv, delta = fresh(qkv.shape, qkv), fresh(lse.shape, lse)
     renorm = fresh(lse.shape, lse) if qkv.dtype == torch.float32 else delta
-    if len(qkv):
+    if qkv.shape[0]:
         qkv, d_out = unit_stride(qkv), unit_stride(d_out)
         rest = lse, delta, renorm, d_qkv, *d_out.stride()[:2]
-        _Launch(attention_dq, qkv, lengths, scale)(out, d_out, *rest)
-        for_keys = _Launch(attention_dkv, qkv, lengths, scale)
-        for_keys(d_out, for_keys.matrix(d_out), *rest)
+        _attention("attention_dq", qkv, lengths).over(qkv, lengths, scale, out, d_out, *rest)
+        for_keys = _attention("attention_dkv", qkv, lengths)
+        for_keys.over(qkv, lengths, scale, d_out, for_keys.matrix(d_out), *rest)
     return d_qkv
 
 
+@tiles.cached
+def _cls(kernel: Any, device: torch.device, heads: int, size: int) -> Launcher:
+    tile, padded = tiles.lookup(kernel.fn.__name__, device), tile_side(size)
+    step = min(256, tile["ELEMENTS"] // padded)
+    return Launcher(kernel, device, H=heads, D=size, BLOCK_D=padded, STEP=step, num_warps=tile["num_warps"])
+
+
 def _launch_cls(kernel: Any, spans: int, kv: Tensor, q: Tensor, tensors: tuple[Tensor, ...], scale: float) -> None:
-    kv, (count, heads, size), width = unit_stride(kv), q.shape, _padded_size(q)
-    tile = tiles.lookup(kernel.fn.__name__, kv.device)
-    with on_device(kv):
-        kernel[(spans * heads,)](
-            kv, q.contiguous(), *tensors, count, len(kv), *kv.stride()[:3], scale,
-            H=heads, D=size, BLOCK_D=width, STEP=min(256, tile["ELEMENTS"] // width), num_warps=tile["num_warps"],
-        )  # fmt: skip
+    kv, (count, heads, size) = unit_stride(kv), q.shape
+    launch = _cls(kernel, kv.device, heads, size)
+    launch((spans * heads, 1, 1), kv, q.contiguous(), *tensors, count, kv.shape[0], *kv.stride()[:3], scale)
 
 
 def cls_forward(kv: Tensor, q: Tensor, lengths: Lengths, scale: float) -> tuple[Tensor, Tensor]:
@@ -92,5 +98,9 @@ def cls_backward(
 
 def clear_padding(x: Tensor, cu: Tensor) -> None:
     """Zero the rows of a contiguous `x` from `cu[-1]` on, without reading that number or touching the other rows."""
-    with on_device(x):
-        ragged.clear_padding[(128,)](x, cu[-1:], len(x), WIDTH=x[0].numel(), BLOCK=2048)
+    _clearing(x.device, x.shape[1:].numel())((128, 1, 1), x, cu[-1:], len(x))
+
+
+@functools.cache
+def _clearing(device: torch.device, width: int) -> Launcher:
+    return Launcher(ragged.clear_padding, device, WIDTH=width, BLOCK=2048)

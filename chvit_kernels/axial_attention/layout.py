@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ class Grid(NamedTuple):
         return self.extra + self.planes * self.patches
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Axes:
     """`patches` is int32 [B], the size of each sequence's planes. `host` is a copy of it on the CPU, if any."""
 
@@ -34,20 +35,17 @@ class Axes:
     extra: int
 
     @functools.cached_property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple((self.patches if self.host is None else self.host).tolist())
+
+    @property
     def grids(self) -> list[tuple[int, Grid]]:
         """The first row and the grid of each sequence that is not empty, read and checked on first use."""
-        op, found = self.lengths.op, []
-        sizes = (self.patches if self.host is None else self.host).tolist()
-        for index, ((start, end), size) in enumerate(zip(itertools.pairwise(self.lengths.edges), sizes, strict=True)):
-            if size < 1:
-                raise ValueError(f"{op}: patches is {size} for sequence {index}; it needs to be 1 or more")
-            planes, rest = divmod(end - start - self.extra, size)
-            if end > start and (planes < 0 or rest):
-                needed = f"it needs none, or {self.extra} (extra) and a multiple of {size} (patches)"
-                raise ValueError(f"{op}: sequence {index} has {end - start} rows; {needed}")
-            if end > start:
-                found.append((start, Grid(self.extra, planes, size)))
-        return found
+        return _checked_grids(self.lengths.op, self.lengths.edges, self.sizes, self.extra)
+
+    @property
+    def form(self) -> Hashable:
+        return self.lengths.form, None if self.host is None else self.sizes, self.extra
 
     def checked(self) -> "Axes":
         """Check what can be read without waiting for the device; under the debug switch, wait."""
@@ -64,12 +62,29 @@ class Axes:
         size = "unread" if self.host is None or not len(self.host) else f"~{bucket(int(self.host.max()))}"
         return f"{self.lengths.shape_class()}, planes of {size}"
 
-    def for_trial(self) -> "Axes":
-        """A copy that is sure to be valid: each sequence is cut down to whole planes."""
-        lengths, sizes = self.lengths.for_trial()[0], self.patches.cpu().clamp(min=1)
-        spare = lengths.cu.cpu().diff() - self.extra
-        kept = torch.where(spare < 0, 0, spare // sizes * sizes + self.extra)
-        edges = torch.cat([kept.new_zeros(1), kept.cumsum(0)]).int()
-        host = None if lengths.host is None else edges
-        lengths = Lengths(lengths.op, edges.to(lengths.cu.device), host, lengths.rows, lengths.max_seqlen)
-        return Axes(lengths, sizes.to(self.patches.device), None if self.host is None else sizes, self.extra)
+    def sample(self, rows: int) -> "Axes":
+        """As `Lengths.sample`, with each sequence cut down to whole planes."""
+        lengths, picked = self.lengths.sample(rows)
+        sizes = [max(1, self.sizes[index]) for index in picked]
+        spares = [end - start - self.extra for start, end in itertools.pairwise(lengths.edges)]
+        kept = [
+            0 if spare < 0 else spare // size * size + self.extra for spare, size in zip(spares, sizes, strict=True)
+        ]
+        host = torch.tensor(sizes, dtype=torch.int32, device="cpu")
+        lengths = lengths.with_sizes(kept, lengths.rows - lengths.edges[-1])
+        return Axes(lengths, host.to(self.patches.device), None if self.host is None else host, self.extra)
+
+
+@functools.lru_cache(maxsize=16)  # Every block of a model gives the same.
+def _checked_grids(op: str, edges: tuple[int, ...], sizes: tuple[int, ...], extra: int) -> list[tuple[int, Grid]]:
+    found = []
+    for index, ((start, end), size) in enumerate(zip(itertools.pairwise(edges), sizes, strict=True)):
+        if size < 1:
+            raise ValueError(f"{op}: patches is {size} for sequence {index}; it needs to be 1 or more")
+        planes, rest = divmod(end - start - extra, size)
+        if end > start and (planes < 0 or rest):
+            needed = f"it needs none, or {extra} (extra) and a multiple of {size} (patches)"
+            raise ValueError(f"{op}: sequence {index} has {end - start} rows; {needed}")
+        if end > start:
+            found.append((start, Grid(extra, planes, size)))
+    return found

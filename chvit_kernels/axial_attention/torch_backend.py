@@ -123,6 +123,8 @@ def _differentiate(saved: tuple[Tensor, ...], grads: list[Tensor], grid: Grid, s
     if grid.planes <= 1 or grid.patches == 1:
         for grad, whole in zip(grads, kernel.backward(d_out, q, k, v, out, lse, scale), strict=True):
             grad.copy_(whole)
+        if grid.length == 1:  # A lone key has the weight 1 whatever its score, so these are only rounding noise.
+            grads[0].mul_(0), grads[1].mul_(0)
         return
     own = _extras(d_out, grid), _extras(q, grid), k, v, _extras(out, grid), _extras(lse, grid)
     _extras(grads[0], grid)[:], grads[1][:], grads[2][:] = kernel.backward(*own, scale)

@@ -3,28 +3,32 @@
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from chvit_kernels import tiles
 from chvit_kernels.attention import ragged
 from chvit_kernels.axial_attention.kernels import axial_dkv, axial_dq, axial_forward
 from chvit_kernels.axial_attention.layout import Axes
-from chvit_kernels.launching import dot_precision, on_device, unit_stride
+from chvit_kernels.launching import Launcher, dot_precision, tile_side, unit_stride
 from chvit_kernels.runtime import fresh
+
+
+@tiles.cached
+def _launchers(
+    kernel: Any, device: torch.device, dtype: torch.dtype, precision: str, heads: int, size: int, extra: int
+) -> list[Launcher]:
+    """The pass across the planes, and that along them."""
+    padded = tile_side(size)
+    tile = tiles.lookup(tiles.key(kernel.fn.__name__, dtype, max(padded, 64)), device)
+    constants = {"H": heads, "D": size, "BLOCK_D": padded, "EXTRA": extra, "PRECISION": precision, **tile}
+    return [Launcher(kernel, device, ACROSS=across, **constants, enable_fp_fusion=True) for across in (True, False)]
 
 
 def _both_passes(kernel: Any, qkv: Tensor, axes: Axes, scale: float, *arguments: Any) -> None:
     (rows, _, heads, size), count = qkv.shape, axes.lengths.count
-    width = max(16, triton.next_power_of_2(size))
-    tile = tiles.lookup(tiles.key(kernel.fn.__name__, qkv.dtype, max(width, 64)), qkv.device)
-    with on_device(qkv):
-        for across in True, False:
-            kernel[(ragged.slots(rows, count, tile["OWN"]) * heads,)](
-                qkv, axes.lengths.cu, axes.patches, *arguments, count, rows, *qkv.stride()[:3], scale,
-                H=heads, D=size, BLOCK_D=width, EXTRA=axes.extra, ACROSS=across, PRECISION=dot_precision(qkv.dtype),
-                **tile, enable_fp_fusion=True,
-            )  # fmt: skip
+    for launch in _launchers(kernel, qkv.device, qkv.dtype, dot_precision(qkv.dtype), heads, size, axes.extra):
+        grid = ragged.slots(rows, count, launch.constants["OWN"]) * heads, 1, 1
+        launch(grid, qkv, axes.lengths.cu, axes.patches, *arguments, count, rows, *qkv.stride()[:3], scale)
 
 
 def forward(qkv: Tensor, axes: Axes, scale: float) -> tuple[Tensor, Tensor]:

@@ -6,14 +6,14 @@ sequence's first plane also writes the extra rows, just before its own. The tabl
 calls on small arrays cost a fraction of PyTorch's.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from chvit_kernels.checks import check_tensor
-from chvit_kernels.runtime import readable, to_device
+from chvit_kernels.runtime import cast, readable, to_device
 
 # The columns. IMAGE and PLANE index the images; IMAGE is -1 in a row of padding. OPENS is 1 for a sequence's first
 # plane, and ALONE for its only one.
@@ -35,8 +35,8 @@ class Planes(NamedTuple):
 
 class Inputs(NamedTuple):
     """images [B, C, H, W], weight [D, P, P], bias [D], channel_embed [channels, D], pos_embed [1 or 2, N, D],
-    cls_token [D] or [E, D], the table of `Planes`, mean and std [channels] or [B, C], the number of sequences, and
-    the chosen patches, int32 [K, V]."""
+    cls_token [D] or [E, D], the table of `Planes`, mean and std [channels] or [B, C], the number of sequences, the
+    chosen patches, int32 [K, V], and whether the backward pass gives the gradient of the images."""
 
     images: Tensor
     weight: Tensor
@@ -49,6 +49,7 @@ class Inputs(NamedTuple):
     std: Tensor | None
     sequences: int  # type: ignore[assignment]
     patches: Tensor | None = None
+    for_images: bool = False
 
     @property
     def per_plane(self) -> int:
@@ -73,6 +74,11 @@ class Inputs(NamedTuple):
     @property
     def wide(self) -> torch.dtype:
         return torch.promote_types(self.pos_embed.dtype, torch.float32)
+
+    def as_gradients(self, *found: Tensor | None) -> tuple[Tensor | None, ...]:
+        """Those of the first six inputs, each in its input's dtype."""
+        pairs: Any = zip(found, self[:6], strict=True)
+        return tuple(None if gradient is None else cast(gradient, x.dtype).contiguous() for gradient, x in pairs)
 
 
 def build_table(

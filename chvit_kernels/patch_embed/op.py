@@ -1,16 +1,18 @@
-"""`patch_embed`: checks, dispatch and autograd."""
+"""`patch_embed`: its checks, and its backends."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from chvit_kernels.backends import Backend, Dispatcher, Trial, accepts_all, lazy_backend, refuse_second_derivative
+from chvit_kernels.backends import Backend, accepts_all, lazy_backend
 from chvit_kernels.checks import check_devices, check_float, check_shape, check_tensor
+from chvit_kernels.op import Op, needs_gradient
 from chvit_kernels.patch_embed import reference, torch_backend
 from chvit_kernels.patch_embed.layout import COLUMNS, Inputs, Planes, check_table, plan_planes
-from chvit_kernels.runtime import autocast_dtype, bucket, random_like, triton_declines
+from chvit_kernels.runtime import autocast_dtype, bucket, cast, triton_declines
+from chvit_kernels.trial import Maker
 
 _OP = "patch_embed"
 RAW_DTYPES = (torch.uint8, torch.uint16)
@@ -44,10 +46,10 @@ def patch_embed(
     _check(images, planes, weight, bias, channel_embed, pos_embed, cls_token, mean, std)
     if patches is not None:
         _check_patches(patches, planes, pos_embed.shape[-2])
-    backend = DISPATCHER.request(backend, images, weight, bias, channel_embed, pos_embed, cls_token)
+    backend = OP.request(backend, images, weight, bias, channel_embed, pos_embed, cls_token)
     given = Inputs(
         images,
-        weight.to(autocast_dtype(weight)),
+        cast(weight, autocast_dtype(weight)),
         bias,
         channel_embed,
         pos_embed if pos_embed.dim() == 3 else pos_embed[None],
@@ -57,9 +59,10 @@ def patch_embed(
         None if std is None else std.detach(),
         planes.starts.shape[0] - 1,
         patches,
+        needs_gradient([images]),
     )
     if backend != "reference":
-        return _forward(*given, backend)
+        return OP(*given, backend)
     check_table(given)
     return reference.patch_embed(given)
 
@@ -118,54 +121,15 @@ def _check_patches(patches: Tensor, planes: Planes, count: int) -> None:
     check_devices(_OP, planes=planes.table, patches=patches)
 
 
-_INPUTS = (
-    "Tensor images, Tensor weight, Tensor bias, Tensor channel_embed, Tensor pos_embed, Tensor cls_token, "
-    "Tensor table, Tensor? mean, Tensor? std, SymInt sequences, Tensor? patches, str backend"
-)
-
-
-@torch.library.custom_op("chvit::patch_embed", mutates_args=(), schema=f"({_INPUTS}) -> Tensor")
-def _forward(*args: Any) -> Tensor:
-    given = Inputs(*args[:-1])
+def _arguments(*inputs: Any) -> Inputs:
+    given = Inputs(*inputs)
     check_table(given)
-    return DISPATCHER.select(args[-1], *given).forward(*given)
+    return given
 
 
-@_forward.register_fake
-def _(*args: Any) -> Tensor:
-    given = Inputs(*args[:-1])
+def _empty(*inputs: Any) -> Tensor:
+    given = Inputs(*inputs)
     return given.pos_embed.new_empty((given.rows, given.weight.shape[0]))
-
-
-@torch.library.custom_op(
-    "chvit::patch_embed_backward",
-    mutates_args=(),
-    schema=f"(Tensor d_tokens, bool for_images, {_INPUTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-)
-def _backward(d_tokens: Tensor, for_images: bool, *args: Any) -> tuple[Tensor, ...]:
-    *given, backend = args
-    grads = DISPATCHER.select(backend, *given).backward(d_tokens, for_images, *given)
-    return tuple(grad.to(x.dtype).contiguous() for grad, x in zip(grads, given[:6], strict=True))
-
-
-@_backward.register_fake
-def _(d_tokens: Tensor, for_images: bool, images: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    return images.new_empty(images.shape if for_images else 0), *(x.new_empty(x.shape) for x in args[:5])
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.sequences, patches, ctx.backend = inputs
-    ctx.save_for_backward(*tensors, patches)
-
-
-def _differentiate(ctx: Any, d_tokens: Tensor) -> tuple[Tensor | None, ...]:
-    for_images, (*tensors, patches) = ctx.needs_input_grad[0], ctx.saved_tensors
-    d_images, *grads = _backward(d_tokens, for_images, *tensors, ctx.sequences, patches, ctx.backend)
-    return d_images if for_images else None, *grads, None, None, None, None, None, None
-
-
-_forward.register_autograd(_differentiate, setup_context=_save)
-_backward.register_autograd(refuse_second_derivative(_OP))
 
 
 def _triton_declines(*args: Any) -> str | None:
@@ -181,54 +145,61 @@ def _shape_class(*args: Any) -> str:
     given = Inputs(*args)
     pixels = f"{given.images.dtype}{'' if given.images.stride(3) == 1 else ', strided'}"
     pixels += "" if given.patches is None else ", chosen patches"
+    pixels += ", with their gradient" * given.for_images
     return f"{pixels}, filter {given.weight.dtype} {list(given.weight.shape)}, ~{bucket(given.rows)} tokens"
 
 
-def _trial(*args: Any) -> Trial:
+def _sample(make: Maker, *args: Any) -> Sequence[Any]:
+    """Two or more images, of which the first keeps one plane and the others all."""
     like = Inputs(*args)
-    draw = random_like(like.images.device)
-    raw = like.images.dtype in RAW_DTYPES
-    images = draw(like.images, torch.float32).abs_().mul_(30).to(like.images.dtype) if raw else draw(like.images)
-    scale = 30 if raw else 1
-    mean, std = (None if x is None else scale * (1 + draw(x).abs()) for x in (like.mean, like.std))
-    weight = draw(like.weight) / like.weight.shape[1]
-    given = Inputs(images, weight, *map(draw, like[2:6]), like.table, mean, std, *like[9:])  # type: ignore
-    d_tokens = draw(like.pos_embed[0, :1].expand(like.rows, -1))
-    exact: list[Any] = [x.double() if isinstance(x, Tensor) and x.is_floating_point() else x for x in given]
-    expected = torch_backend.forward(*exact), *torch_backend.backward(d_tokens, not raw, *exact)
+    (width, side, _), (_, depth, height, breadth) = like.weight.shape, like.images.shape
+    planes = make.rows(len(like.table), 8 * (height * breadth + like.per_plane * width))
+    depth = min(depth, len(like.channel_embed), max(2, planes // 2))
+    keep = torch.ones(max(2, planes // depth), depth, dtype=torch.bool, device="cpu")
+    keep[0, 1:] = False
+    table, patches = plan_planes(keep, device=make.device).table, None
+    if like.patches is not None:
+        patches = make.normal(torch.float32, len(table), like.pos_embed.shape[1]).argsort(1)[:, : like.per_plane].int()
 
-    def run(backend: Backend) -> tuple[Any, ...]:
-        return backend, backend.forward(*given), *backend.backward(d_tokens, False, *given)[1:]
-
-    def pairs(results: tuple[Any, ...]) -> Iterable[tuple[Tensor, Tensor]]:
-        backend, tokens, *grads = results
-        d_images = backend.backward(d_tokens, not raw, *given)[0]  # Checked, but not timed: training has no use for it.
-        # A channel id out of range gives NaN tokens on purpose, and that is no fault of a backend's.
-        good = expected[0].isfinite()
-        return zip(
-            (tokens[good], d_images.float(), *grads),
-            (expected[0][good], expected[1].double(), *expected[2:]),
-            strict=True,
-        )
-
-    dtypes = [x.dtype for x in (images, weight, like.pos_embed) if x.is_floating_point()]
-    return Trial(run, pairs, max(dtypes, key=lambda dtype: torch.finfo(dtype).eps))
+    raw, shape = like.images.dtype in RAW_DTYPES, (*keep.shape, height, breadth)
+    spread = 30 if raw else 1
+    images = make.normal(torch.float32 if raw else like.images.dtype, *shape)
+    images = images.abs_().mul_(spread).to(like.images.dtype) if raw else images
+    mean, std = (
+        None if x is None else spread * (1 + make.normal(x.dtype, *(keep if x.dim() == 2 else x).shape).abs())
+        for x in (like.mean, like.std)
+    )
+    parameters = make.like(like.weight) / side, *map(make.like, like[2:6])  # type: ignore[arg-type]
+    given = Inputs(images, *parameters, table, mean, std, len(keep), patches, like.for_images)  # type: ignore
+    return make.normal(like.pos_embed.dtype, given.rows, width), *given
 
 
-def _example(device: torch.device, dtype: torch.dtype) -> Inputs:
+def _examples(device: torch.device, dtype: torch.dtype) -> Sequence[Inputs]:
+    """Floating-point pixels with their gradient; then raw ones, with statistics by channel and by plane."""
     planes = plan_planes(torch.tensor([[True, False, True], [False, True, False]]), device=device)
     images, weight = torch.zeros(2, 3, 32, 48, device=device), torch.zeros(64, 16, 16, device=device, dtype=dtype)
     bias, channel, pos = (torch.zeros(*shape, 64, device=device) for shape in ((), (3,), (2, 6)))
-    return Inputs(images, weight, bias, channel, pos, bias, planes.table, None, None, 2)
+    rest, by_channel, by_plane = (weight, bias, channel, pos, bias, planes.table), channel[:, 0], images[:, :, 0, 0]
+    return [
+        Inputs(images, *rest, None, None, 2, for_images=True),
+        Inputs(images.to(torch.uint8), *rest, by_channel, by_channel, 2),
+        Inputs(images.to(torch.uint16), *rest, by_plane, by_plane, 2),
+    ]
 
 
-DISPATCHER = Dispatcher(
+OP = Op(
     _OP,
-    {
+    "Tensor images, Tensor weight, Tensor bias, Tensor channel_embed, Tensor pos_embed, Tensor cls_token, "
+    "Tensor table, Tensor? mean, Tensor? std, SymInt sequences, Tensor? patches, bool for_images",
+    _empty,
+    arguments=_arguments,
+    gradients=6,
+    differentiated=lambda images, *rest: (images if rest[-1] else None, *rest),
+    backends={
         "triton": lazy_backend("chvit_kernels.patch_embed.triton_backend", _triton_declines),
         "torch": Backend(accepts_all, torch_backend.forward, torch_backend.backward),
     },
-    _shape_class,
-    _trial,
-    _example,
+    shape_class=_shape_class,
+    sample=_sample,
+    examples=_examples,
 )

@@ -21,8 +21,8 @@ def channel_sums(per_plane: Tensor, channel: Tensor, channels: int) -> Tensor:
 
 
 @without_autocast
-def backward(d_tokens: Tensor, for_images: bool, *args: Tensor) -> tuple[Tensor, ...]:
-    """The gradients of images (empty unless asked for), weight, bias, channel_embed, pos_embed and cls_token."""
+def backward(d_tokens: Tensor, *args: Tensor) -> tuple[Tensor | None, ...]:
+    """The gradients of images (None unless asked for), weight, bias, channel_embed, pos_embed and cls_token."""
     given = Inputs(*args)  # type: ignore[arg-type]
     at, weight, d_tokens = entries(given), given.weight, d_tokens.to(given.wide)
     d_patch = torch.where(at.valid[:, None, None], d_tokens[at.token_rows], 0)
@@ -35,8 +35,9 @@ def backward(d_tokens: Tensor, for_images: bool, *args: Tensor) -> tuple[Tensor,
     extra_rows = at.cls_row[:, None] + torch.arange(given.extra, device=d_tokens.device)
     d_cls = torch.where((extra_rows < given.rows)[..., None], d_tokens[extra_rows.clamp(max=given.rows - 1)], 0)
     d_cls = d_cls.sum(0).view(given.cls_token.shape)
-    d_images = given.images.new_zeros(given.images.shape if for_images else 0)
-    if for_images:
+    d_images = None
+    if given.for_images:
+        d_images = given.images.new_zeros(given.images.shape)
         (rows, cols), size = given.grid, weight.shape[1]
         d_planes = (d_patch.to(weight.dtype) @ weight.flatten(1)).view(-1, rows, cols, size, size).transpose(2, 3)
         d_planes = d_planes.flatten(3).flatten(1, 2)
@@ -44,4 +45,5 @@ def backward(d_tokens: Tensor, for_images: bool, *args: Tensor) -> tuple[Tensor,
             d_planes = d_planes / at.statistic(given.std, 1)
         d_images[:, :, : rows * size, : cols * size].index_put_((at.image, at.plane), d_planes.to(d_images.dtype), True)
     d_channel = channel_sums(per_plane, at.channel, len(given.channel_embed))
-    return d_images, d_weight.view(weight.shape), per_plane.sum(0), d_channel, torch.stack(d_pos), d_cls
+    d_weight = d_weight.view(weight.shape)
+    return given.as_gradients(d_images, d_weight, per_plane.sum(0), d_channel, torch.stack(d_pos), d_cls)

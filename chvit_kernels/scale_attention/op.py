@@ -1,22 +1,23 @@
-"""`scale_attention`: checks, dispatch and autograd."""
+"""`scale_attention`: its checks, and its backends."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from chvit_kernels.backends import Backend, Dispatcher, Trial, accepts_all, lazy_backend, refuse_second_derivative
+from chvit_kernels.backends import Backend, accepts_all, lazy_backend
 from chvit_kernels.checks import check_devices, check_float, check_shape
-from chvit_kernels.runtime import autocast_dtype, bucket, random_like, triton_declines
+from chvit_kernels.op import Op
+from chvit_kernels.runtime import autocast_dtype, bucket, cast, triton_declines
 from chvit_kernels.scale_attention import cuda, reference, torch_backend
 from chvit_kernels.scale_attention.layout import split
+from chvit_kernels.trial import Maker
 
 _OP = "scale_attention"
 _TRITON_MAX = 128  # tokens, and head size
 TRITON_LARGE_TILE_BYTES = 128 * 1024  # of shared memory, for 16-bit tiles of 128 x 128. All others fit every GPU.
-_TRIAL_ELEMENTS = 2**26
 
 
 def scale_attention(qkv: Tensor, *, scale: float | None = None, backend: str = "auto") -> Tensor:
@@ -50,46 +51,11 @@ def _check_packed(name: str, x: Tensor, parts: int) -> None:
 
 def _attend(packed: Tensor, query: Tensor | None, scale: float | None, backend: str) -> Tensor:
     scale = packed.shape[-1] ** -0.5 if scale is None else float(scale)
-    packed = packed.reshape(math.prod(packed.shape[:-4]), *packed.shape[-4:]).to(autocast_dtype(packed))
-    backend = DISPATCHER.request(backend, packed, query)
+    packed = cast(packed.reshape(math.prod(packed.shape[:-4]), *packed.shape[-4:]), autocast_dtype(packed))
+    backend = OP.request(backend, packed, query)
     if backend == "reference":
         return reference.scale_attention(packed, query, scale)
-    return _forward(packed, query, scale, backend)
-
-
-@torch.library.custom_op("chvit::scale_attention", mutates_args=())
-def _forward(packed: Tensor, query: Tensor | None, scale: float, backend: str) -> Tensor:
-    return DISPATCHER.select(backend, packed, query, scale).forward(packed, query, scale)
-
-
-@_forward.register_fake
-def _(packed: Tensor, query: Tensor | None, *rest: Any) -> Tensor:
-    return packed.new_empty(split(packed, query)[0].shape)
-
-
-@torch.library.custom_op("chvit::scale_attention_backward", mutates_args=())
-def _backward(d_out: Tensor, packed: Tensor, query: Tensor | None, scale: float, backend: str) -> tuple[Tensor, Tensor]:
-    return DISPATCHER.select(backend, packed, query, scale).backward(d_out, packed, query, scale)
-
-
-@_backward.register_fake
-def _(d_out: Tensor, packed: Tensor, query: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    return packed.new_empty(packed.shape), packed.new_empty((0,) if query is None else query.shape)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    packed, query, ctx.scale, ctx.backend = inputs
-    ctx.save_for_backward(packed, query)
-
-
-def _differentiate(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    packed, query = ctx.saved_tensors
-    d_packed, d_query = _backward(d_out, packed, query, ctx.scale, ctx.backend)
-    return d_packed, None if query is None else d_query, None, None
-
-
-_forward.register_autograd(_differentiate, setup_context=_save)
-_backward.register_autograd(refuse_second_derivative(_OP))
+    return OP(packed, query, scale, backend)
 
 
 def _triton_declines(packed: Tensor, query: Tensor | None, scale: float) -> str | None:
@@ -118,39 +84,28 @@ def _shape_class(packed: Tensor, query: Tensor | None, scale: float) -> str:
     return f"{packed.dtype}, ~{bucket(patches)} patches of {tokens}, {heads} heads of {head_size}, {queries} querying"
 
 
-def _trial(packed: Tensor, query: Tensor | None, scale: float) -> Trial:
-    draw = random_like(packed.device)
-    patches = max(1, _TRIAL_ELEMENTS // packed[0].numel())  # Past the caches, but no threat to the model's memory.
-    packed, query = draw(packed[:patches]), None if query is None else draw(query[:patches])
-    d_out, scale = draw(split(packed, query)[0]), packed.shape[-1] ** -0.5
-
-    def passes(backend: Backend, d_out: Tensor, packed: Tensor, query: Tensor | None) -> tuple[Tensor, ...]:
-        d_packed, d_query = backend.backward(d_out, packed, query, scale)
-        return backend.forward(packed, query, scale), d_packed, *([] if query is None else [d_query])
-
-    def ends(x: Tensor) -> Tensor:
-        return torch.cat([x[:4], x[-4:]]).double()
-
-    expected = passes(DISPATCHER.backends["torch"], ends(d_out), ends(packed), None if query is None else ends(query))
-
-    def pairs(results: tuple[Tensor, ...]) -> Iterable[tuple[Tensor, Tensor]]:
-        return zip(map(ends, results), expected, strict=True)
-
-    return Trial(lambda backend: passes(backend, d_out, packed, query), pairs, packed.dtype)
+def _sample(make: Maker, packed: Tensor, query: Tensor | None, scale: float) -> Sequence[Any]:
+    patches = make.rows(len(packed), 3 * packed.itemsize * packed.shape[1:].numel())
+    packed, query = make.like(packed, patches), make.like(query, patches)
+    return make.like(split(packed, query)[0]), packed, query, packed.shape[-1] ** -0.5
 
 
-def _example(device: torch.device, dtype: torch.dtype) -> tuple[Any, ...]:
-    return torch.zeros(3, 22, 3, 2, 64, device=device, dtype=dtype), None, 0.125
+def _examples(device: torch.device, dtype: torch.dtype) -> Sequence[Sequence[Any]]:
+    packed = torch.zeros(3, 22, 3, 2, 64, device=device, dtype=dtype)
+    return [(packed, None, 0.125), (packed[:, :, 1:], packed[:, :1, 0], 0.125)]
 
 
-DISPATCHER = Dispatcher(
+OP = Op(
     _OP,
-    {
+    "Tensor packed, Tensor? query, float scale",
+    lambda packed, query, _: packed.new_empty(split(packed, query)[0].shape),
+    gradients=2,
+    backends={
         "cuda": Backend(cuda.declines, cuda.forward, cuda.backward),
         "triton": lazy_backend("chvit_kernels.scale_attention.triton_backend", _triton_declines),
         "torch": Backend(accepts_all, torch_backend.forward, torch_backend.backward),
     },
-    _shape_class,
-    _trial,
-    _example,
+    shape_class=_shape_class,
+    sample=_sample,
+    examples=_examples,
 )

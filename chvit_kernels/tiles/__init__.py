@@ -7,10 +7,10 @@ generation, or else that of sm_86, whose tiles fit the 99 KiB of shared memory o
 import functools
 import json
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,8 +19,10 @@ from chvit_kernels.runtime import capability
 FOLDER = Path(__file__).parent
 SHORT = 512  # Up to this length, the half-empty last tile of a sequence is much of its work.
 Tiles = dict[str, int]
+Result = TypeVar("Result")
 
 _overrides: dict[str, Tiles] = {}
+_caches: list[Any] = []
 
 
 @functools.cache
@@ -49,13 +51,25 @@ def lookup(name: str, device: torch.device, short: bool = False) -> Tiles:
     return known.get(f"{name}/short", known[name]) if short else known[name]
 
 
+def cached(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`functools.cache` for a function that looks tiles up: `override` empties it."""
+    _caches.append(functools.cache(function))
+    return _caches[-1]
+
+
 @contextmanager
 def override(tiles: dict[str, Tiles]) -> Iterator[None]:
     """Launch with these tiles instead: for the tuner, and to test one architecture's table on another."""
     previous = dict(_overrides)
-    _overrides.update(tiles)
+    _set_overrides(previous | tiles)
     try:
         yield
     finally:
-        _overrides.clear()
-        _overrides.update(previous)
+        _set_overrides(previous)
+
+
+def _set_overrides(tiles: dict[str, Tiles]) -> None:
+    _overrides.clear()
+    _overrides.update(tiles)
+    for cache in _caches:
+        cache.cache_clear()

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from chvit.cli.app import app
 from chvit.cli.demo import scene
-from chvit_kernels.layer_norm.op import DISPATCHER
+from chvit_kernels.chain.choices import NORM
 
 
 def test_no_test_crop_shares_a_pixel_with_a_training_crop():
@@ -42,10 +42,10 @@ def test_doctor_checks_every_backend_that_can_run():
 
 @pytest.mark.filterwarnings("ignore:chvit dropped")
 def test_doctor_fails_on_a_wrong_backend(monkeypatch):
-    right = DISPATCHER.backends["torch"]
+    right = NORM.backends["torch"]
     wrong = right._replace(forward=lambda x, *rest: right.forward(1.1 * x, *rest))
-    monkeypatch.setitem(DISPATCHER.backends, "triton", wrong)
-    monkeypatch.setattr("chvit.doctor.dispatchers", lambda: [DISPATCHER])
+    monkeypatch.setitem(NORM.backends, "triton", wrong)
+    monkeypatch.setattr("chvit.doctor.dispatchers", [NORM])
     result = CliRunner().invoke(app, ["doctor"])
     assert result.exit_code == 1
     assert "failed" in result.output

@@ -5,8 +5,6 @@ import torch
 from chvit_kernels import tiles
 from chvit_kernels.attention.lengths import Lengths
 from chvit_kernels.axial_attention.layout import Axes
-from chvit_kernels.layer_norm.layout import Saved
-from chvit_kernels.linear.layout import AddNorm
 
 
 def _empty(*shape, dtype=torch.float32):
@@ -72,30 +70,29 @@ def patch_embed(dtype, size, pixels, batches=((288, 64),), chosen=0):
             _empty(count, 8, 224, 224, dtype=pixels), _empty(384, size, size, dtype=dtype), _empty(384),
             _empty(8, 384), _empty(2, (224 // size) ** 2, 384), _empty(5, 384) if chosen else _empty(384),
             _empty(planes, 6, dtype=torch.int32), *([_empty(8)] * 2 if raw else [None] * 2), count,
-            _empty(planes, chosen, dtype=torch.int32) if chosen else None,
+            _empty(planes, chosen, dtype=torch.int32) if chosen else None, not raw,
         )  # fmt: skip
-        launch.backward(launch.forward(*args), not raw, *args)
+        launch.backward(launch.forward(*args), *args)
 
 
 def layer_norm(dtype, width, batches=((56_512, 64),)):
-    from chvit_kernels.layer_norm import triton_backend as kernels
+    from chvit_kernels.chain import triton_backend as kernels
 
     for rows, _ in batches:
         weight, scale = _empty(width), _empty(rows) if width == 384 else None
         x, residual = _empty(rows, width, dtype=dtype), _empty(rows, width)
-        normed, total, stats = kernels.forward(x, residual, weight, weight, scale, 1e-6, dtype)
-        kernels.backward(normed, total, Saved(total, stats, weight, scale), dtype)
+        normed, total, stats = kernels.norm_forward(x, residual, weight, weight, scale, 1e-6, dtype)
+        kernels.norm_backward(normed, total, total, stats, weight, scale, dtype)
 
 
 def linear(dtype, width, batches=((56_512, 64),), descriptors=None):
-    from chvit_kernels.linear import triton_backend as layer
-    from chvit_kernels.mlp import triton_backend as mlp
+    from chvit_kernels.chain import triton_backend as kernels
 
     for rows, _ in batches:
         x, vector = _empty(rows, width, dtype=dtype), _empty(width)
         first, second = _empty(4 * width, width, dtype=dtype), _empty(width, 4 * width, dtype=dtype)
         with with_descriptors(descriptors):
-            hidden, pre = mlp.forward(x, first, _empty(4 * width), True)
-            mlp.backward(x, second, pre)
-            layer.norm_forward(hidden, second, vector, AddNorm(_empty(rows, width), vector, vector, _empty(rows), 1e-6))
-            layer.backward(_empty(rows, 3 * width, dtype=dtype), x)
+            hidden, pre = kernels.hidden_forward(x, first, _empty(4 * width), True)
+            kernels.hidden_backward(x, second, pre)
+            kernels.fused_forward(hidden, second, vector, _empty(rows, width), vector, vector, _empty(rows), 1e-6)
+            kernels.layer_backward(_empty(rows, 3 * width, dtype=dtype), x)

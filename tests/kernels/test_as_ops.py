@@ -14,7 +14,7 @@ from tests.proof import DEVICE, passes
 
 pytestmark = pytest.mark.kernel
 backends = pytest.mark.parametrize("backend", ["torch", "triton"])
-OPS = ["varlen_attention", "cls_attention", "add_layer_norm", "patch_embed", "axial_attention", "linear", "mlp_hidden"]
+OPS = ["varlen_attention", "cls_attention", "patch_embed", "axial_attention", "add_layer_norm", "linear", "mlp_hidden"]
 SHAPES = {
     "varlen_attention": [(7, 3, 1, 16)],
     "axial_attention": [(9, 3, 1, 16)],
@@ -44,7 +44,7 @@ def public(op, edges, planes):
 
 
 @backends
-@pytest.mark.parametrize("op", OPS[:5])
+@pytest.mark.parametrize("op", OPS[:4])
 def test_opcheck(op, backend):
     inputs = [torch.randn(shape, device=DEVICE, requires_grad=True) for shape in SHAPES[op]]
     edges, planes = layout()
@@ -52,8 +52,7 @@ def test_opcheck(op, backend):
         "varlen_attention": (*inputs, edges, None, 4, 0.25),
         "axial_attention": (*inputs, planes.cu_seqlens(2), None, edges.new_full((2,), 2), None, 5, 1, 0.25),
         "cls_attention": (*inputs[::-1], edges, None, 0.25),
-        "add_layer_norm": (*inputs, torch.rand(5, device=DEVICE), 1e-6, torch.float32),
-        "patch_embed": (*inputs, planes.table, None, None, 2, None),
+        "patch_embed": (*inputs, planes.table, None, None, 2, None, True),
     }[op]
     assert set(torch.library.opcheck(getattr(torch.ops.chvit, op), (*arguments, backend)).values()) == {"SUCCESS"}
 
@@ -67,6 +66,8 @@ def test_opcheck_of_the_steps_of_linear_layers(backend):
         "weight_gradient": (y, x),
         "weight_and_bias_gradient": (y, x),
         "linear_add_layer_norm": (x, weight, bias, y.float(), bias, bias, None, 1e-6),
+        "add_layer_norm": (y, y.float(), bias, bias, x[:, 0].float(), 1e-6, torch.bfloat16),
+        "add_layer_norm_backward": (y, y.float(), y.float(), x[:, :2].float(), bias, None, torch.bfloat16),
         "mlp_hidden": (x, weight, bias, backend == "triton"),
         "mlp_hidden_backward": (x, weight.T, y),
     }

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from chvit_kernels import BackendError, add_layer_norm, chooser, varlen_attention
-from chvit_kernels.chooser import Trial
-from chvit_kernels.layer_norm.op import DISPATCHER
+from chvit_kernels.chain.choices import NORM
+from chvit_kernels.trial import Trial
 
 CPU = torch.device("cpu")
 
@@ -37,7 +37,7 @@ class Lab:
 
     def choose(self, shape="small", **backends):
         x = torch.arange(1.0, 9.0)
-        trial = Trial(lambda backend: backend(x), lambda out: [(out, 2 * x.double())], torch.float32)
+        trial = Trial(lambda backend: backend(x), lambda backend: [(backend(x), 2 * x.double())], torch.float32)
         made = {name: self.backend(name, *(s if isinstance(s, tuple) else (s,))) for name, s in backends.items()}
         return chooser.choose("op", shape, CPU, made, lambda: trial)
 
@@ -164,13 +164,11 @@ def test_deterministic_mode_takes_the_first_that_is_right(lab, monkeypatch):
 
 
 def test_a_real_op_drops_a_backend_whose_backward_is_wrong(lab, monkeypatch):
-    right = DISPATCHER.backends["torch"]
+    right = NORM.backends["torch"]
     wrong = right._replace(backward=lambda *args: [1.01 * grad for grad in right.backward(*args)])
-    example = DISPATCHER.example(CPU, torch.float32)
+    example = NORM.examples(CPU, torch.float32)[0]
     with pytest.warns(UserWarning, match="dropped the triton backend of add_layer_norm"):
-        chosen = chooser.choose(
-            DISPATCHER.name, "any", CPU, {"triton": wrong, "torch": right}, lambda: DISPATCHER.trial(*example)
-        )
+        chosen = chooser.choose(NORM.name, "any", CPU, {"triton": wrong, "torch": right}, lambda: NORM.trial(*example))
     assert chosen == "torch"
 
 

@@ -45,7 +45,7 @@ def timed(monkeypatch, tmp_path):
     monkeypatch.setattr(onednn, "expected_to_win", lambda: False)
 
     def run(rows=512, **seconds):
-        def seconds_of(call, device):
+        def seconds_of(call, device, for_graph):
             return seconds["torch" if call.args[0].declines is not onednn.declines else "onednn"]
 
         monkeypatch.setattr(chooser, "_seconds", seconds_of)

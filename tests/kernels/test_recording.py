@@ -5,8 +5,8 @@ import threading
 import pytest
 import torch
 
-from chvit_kernels import BackendError, add_layer_norm, backends, chooser, use_backend, varlen_attention
-from chvit_kernels.attention.op import DISPATCHER
+from chvit_kernels import BackendError, add_layer_norm, chooser, dispatch, use_backend, varlen_attention
+from chvit_kernels.attention.op import OP
 from chvit_kernels.backends import preferring_capturable, recording, why_not_capturable
 
 EDGES = torch.tensor([0, 4], dtype=torch.int32)
@@ -53,7 +53,7 @@ def test_the_reason_names_the_op_and_the_backend():
 
 
 def test_a_capture_refuses_such_a_backend(monkeypatch):
-    monkeypatch.setattr(backends, "capturing", lambda: True)
+    monkeypatch.setattr(dispatch, "capturing", lambda: True)
     with pytest.raises(BackendError, match="a CUDA graph cannot replay"):
         varlen_attention(torch.randn(4, 3, 1, 8), EDGES, 4, backend="torch")
 
@@ -63,11 +63,13 @@ def test_a_warm_up_passes_over_a_faster_backend_that_cannot_be_captured(monkeypa
     class OnGpu(torch.Tensor):
         is_cuda = True
 
-    for name, backend in DISPATCHER.backends.items():
+    for name, backend in OP.backends.items():
         reason = {"triton": triton_declines, "torch": None}.get(name, "absent")
-        monkeypatch.setitem(DISPATCHER.backends, name, backend._replace(declines=lambda *_, reason=reason: reason))
-    monkeypatch.setattr(chooser, "choose", lambda op, shape, device, candidates, trial: min(candidates, default=None))
-    qkv, *rest = DISPATCHER.example(torch.device("cpu"), torch.float16)
-    assert DISPATCHER.resolve("auto", qkv.as_subclass(OnGpu), *rest) == "torch"
+        monkeypatch.setitem(OP.backends, name, backend._replace(declines=lambda *_, reason=reason: reason))
+    monkeypatch.setattr(
+        chooser, "choose", lambda op, shape, device, candidates, *_, **__: min(candidates, default=None)
+    )
+    qkv, *rest = OP.examples(torch.device("cpu"), torch.float16)[0]
+    assert OP.resolve("auto", qkv.as_subclass(OnGpu), *rest) == "torch"
     with preferring_capturable():
-        assert DISPATCHER.resolve("auto", qkv.as_subclass(OnGpu), *rest) == expected
+        assert OP.resolve("auto", qkv.as_subclass(OnGpu), *rest) == expected

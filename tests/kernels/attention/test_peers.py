@@ -6,10 +6,10 @@ import types
 import pytest
 import torch
 
-from chvit_kernels import BackendError, backends, chooser, runtime, varlen_attention
+from chvit_kernels import BackendError, backends, chooser, dispatch, runtime, varlen_attention
 from chvit_kernels.attention import dense, peers, torch_backend
 from chvit_kernels.attention.lengths import Lengths
-from chvit_kernels.attention.op import DISPATCHER
+from chvit_kernels.attention.op import OP
 from chvit_kernels.backends import preferring_capturable, recording
 from tests.kernels.attention import formula
 from tests.proof import DEVICE, in_nan, passes
@@ -162,7 +162,7 @@ def stand_ins(monkeypatch):
         varlen, "varlen_attn", lambda q, k, v, cu, _, n, __, *, return_aux, scale: attend(q, k, v, cu, n, scale)
     )
     for name in PACKED:
-        monkeypatch.setitem(DISPATCHER.backends, name, DISPATCHER.backends[name]._replace(declines=lambda *_: None))
+        monkeypatch.setitem(OP.backends, name, OP.backends[name]._replace(declines=lambda *_: None))
 
 
 @pytest.mark.parametrize("name", PACKED)
@@ -189,8 +189,8 @@ def test_in_a_graph_a_kernel_clears_the_padding(monkeypatch, end):
 
 
 def test_the_trial_fails_a_peer_that_lets_the_padding_leak(stand_ins):
-    trial = DISPATCHER.trial(QKV, Lengths("", EDGES, EDGES, 10, 5), 0.3)
-    right = DISPATCHER.backends["flash3"]
+    trial = OP.trial(QKV, Lengths("", EDGES, EDGES, 10, 5), 0.3)
+    right = OP.backends["flash3"]
     leaking = right._replace(forward=lambda qkv, *rest: right.forward(qkv + 0 * qkv[-1], *rest))
     assert trial.error(right) < trial.tolerance < trial.error(leaking)
 
@@ -211,7 +211,7 @@ def test_a_peer_says_why_it_declines(monkeypatch, name, capability, max_seqlen, 
     on_gpu(monkeypatch, capability)
     monkeypatch.setattr(varlen, "_should_use_cudnn", lambda _: capability >= (9, 0))
     with pytest.raises(BackendError, match=reason):
-        DISPATCHER.resolve(name, QKV.half().as_subclass(OnGpu), Lengths("", EDGES, EDGES, 10, max_seqlen), 0.3)
+        OP.resolve(name, QKV.half().as_subclass(OnGpu), Lengths("", EDGES, EDGES, 10, max_seqlen), 0.3)
 
 
 def test_a_package_that_is_absent_or_broken_is_a_reason():
@@ -221,24 +221,24 @@ def test_a_package_that_is_absent_or_broken_is_a_reason():
 
 @pytest.mark.parametrize("name", ["cudnn", "cudnn_varlen"])
 def test_auto_stops_taking_cudnn_when_shapes_keep_changing(monkeypatch, name):
-    for each, backend in DISPATCHER.backends.items():
+    for each, backend in OP.backends.items():
         reason = None if each in (name, "triton") else "absent"
-        monkeypatch.setitem(DISPATCHER.backends, each, backend._replace(declines=lambda *_, reason=reason: reason))
-    monkeypatch.setitem(DISPATCHER._planned, name, set())
-    monkeypatch.setattr(chooser, "choose", lambda op, shape, device, candidates, trial: min(candidates))
+        monkeypatch.setitem(OP.backends, each, backend._replace(declines=lambda *_, reason=reason: reason))
+    monkeypatch.setitem(OP._planned, name, set())
+    monkeypatch.setattr(chooser, "choose", lambda op, shape, device, candidates, *_, **__: min(candidates))
 
     def taken(length):
         edges = torch.tensor([0, length], dtype=torch.int32)
         qkv = torch.zeros(length, 3, 1, 8).as_subclass(OnGpu)
-        return DISPATCHER.resolve("auto", qkv, Lengths("", edges, edges, length, length), 0.3)
+        return OP.resolve("auto", qkv, Lengths("", edges, edges, length, length), 0.3)
 
     assert [taken(length) for length in range(200, 211)] == [name] * 8 + ["triton"] * 3
     assert taken(203) == name
     unread = Lengths("", torch.empty(2, dtype=torch.int32, device="meta"), None, 203, 203)  # Reading it would raise.
-    without_host_copy = DISPATCHER.resolve("auto", torch.zeros(203, 3, 1, 8).as_subclass(OnGpu), unread, 0.3)
+    without_host_copy = OP.resolve("auto", torch.zeros(203, 3, 1, 8).as_subclass(OnGpu), unread, 0.3)
     assert without_host_copy == ("triton" if name == "cudnn" else name)
     if name == "cudnn_varlen":
         with preferring_capturable():
             assert taken(300) == name
-        monkeypatch.setattr(backends, "capturing", lambda: True)
+        monkeypatch.setattr(dispatch, "capturing", lambda: True)
         assert (taken(300), taken(301)) == (name, "triton")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from chvit_kernels import tiles, varlen_attention
 from chvit_kernels.attention.lengths import Lengths
-from chvit_kernels.attention.op import DISPATCHER
+from chvit_kernels.attention.op import OP
 from tests.kernels import launches
 from tests.kernels.attention import formula as oracle
 from tests.proof import DEVICE, DTYPES, assert_error_rule, assert_matches, in_nan, passes
@@ -226,11 +226,11 @@ def test_unchecked_lengths_stay_in_bounds(bad):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", [*DISPATCHER.backends, "auto"])
+@pytest.mark.parametrize("backend", [*OP.backends, "auto"])
 @pytest.mark.parametrize("lengths", [[1569, 197, 785], [6273, 785], [289, 17, 257], [433, 145, 145]], ids=str)
 def test_the_workloads_sizes(backend, lengths):
     optional = backend.startswith("flash") or backend == "cudnn_varlen"
-    if optional and (reason := DISPATCHER.reasons(*DISPATCHER.example(DEVICE, torch.bfloat16))[backend]):
+    if optional and (reason := OP.reasons(*OP.examples(DEVICE, torch.bfloat16)[0])[backend]):
         pytest.skip(reason)
     check(*make(lengths, torch.bfloat16, heads=6, size=64, padding=5), lengths, backend, short=True)
 

@@ -13,7 +13,7 @@ from chvit_kernels.attention import dense
 from chvit_kernels.attention.lengths import Lengths
 from chvit_kernels.axial_attention import axial_attention, torch_backend
 from chvit_kernels.axial_attention.layout import Axes
-from chvit_kernels.axial_attention.op import DISPATCHER
+from chvit_kernels.axial_attention.op import OP
 from tests.kernels.axial_attention import formula as oracle
 from tests.proof import DEVICE, DTYPES, assert_matches, in_nan, passes
 
@@ -191,12 +191,12 @@ def test_an_unchecked_layout_stays_in_bounds(edges, patches):
     qkv, cotangent = make([(3, 13)], torch.float16)
     args, backend = (
         (qkv, Axes(Lengths("", integers(edges), None, 40, 1), integers(patches), None, 2), 0.25),
-        DISPATCHER.backends["triton"],
+        OP.backends["triton"],
     )
     out, lse = backend.forward(*args)
     assert out.isfinite().all() and backend.backward(cotangent, out, lse, *args).isfinite().all()
-    trial = DISPATCHER.trial(*args)  # The chooser's check mends such a layout.
-    assert trial.error(DISPATCHER.backends["torch"]) <= trial.tolerance
+    trial = OP.trial(*args)  # The chooser's check mends such a layout.
+    assert trial.error(OP.backends["torch"]) <= trial.tolerance
 
 
 def test_one_number_for_all_and_autocast():
@@ -229,7 +229,7 @@ def test_bad_input(change, error, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", [*DISPATCHER.backends, "auto"])
+@pytest.mark.parametrize("backend", [*OP.backends, "auto"])
 @pytest.mark.parametrize("grids", [[(40, 196), (7, 196)], [(8, 784), (1, 784)], [(18, 16), (3, 16), (200, 4)]], ids=str)
 def test_the_workloads_sizes(backend, grids):
     check(*make(grids, torch.bfloat16, heads=6, size=64, padding=5), grids, backend)

@@ -6,7 +6,7 @@ import torch
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from chvit_kernels.linear.kernels import load_tile, store_tile  # noqa: E402
+from chvit_kernels.chain.linear_kernels import load_tile, store_tile  # noqa: E402
 from tests.proof import DEVICE  # noqa: E402
 
 pytestmark = pytest.mark.kernel

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chvit_kernels import mlp, tiles
-from chvit_kernels.mlp import mlp_add_layer_norm, steps
+from chvit_kernels.chain import steps
+from chvit_kernels.mlp import mlp_add_layer_norm
 from tests.kernels import launches
 from tests.kernels.linear import formula
 from tests.kernels.linear.formula import draw, each_backend, layer

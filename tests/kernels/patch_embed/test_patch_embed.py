@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from chvit_kernels import patch_embed, plan_planes, tiles
 from chvit_kernels.patch_embed import layout
 from chvit_kernels.patch_embed.layout import Inputs
-from chvit_kernels.patch_embed.op import DISPATCHER
+from chvit_kernels.patch_embed.op import OP
 from chvit_kernels.patch_embed.reference import embed_with
 from tests.proof import DEVICE, DTYPES, assert_matches, in_nan, passes
 
@@ -203,12 +203,10 @@ def test_an_unchecked_table_stays_in_bounds_and_shows(backend, column):
     images = pixels(KEEP, 8, 8, torch.float32)
     table = plan_planes(KEEP, IDS, device=DEVICE).table
     table[2, column] = 10**6  # The second image's only plane: token rows 10 to 13.
-    args = Inputs(images, *parameters(images, 4, 16, torch.float32), table, None, None, 3)
-    tokens = DISPATCHER.backends[backend].forward(*args)
+    args = Inputs(images, *parameters(images, 4, 16, torch.float32), table, None, None, 3, for_images=True)
+    tokens = OP.backends[backend].forward(*args)
     assert tokens.isnan().any(1).nonzero()[:, 0].tolist() == [10, 11, 12, 13]
-    assert all(
-        grad.isfinite().all() for grad in DISPATCHER.backends[backend].backward(torch.ones_like(tokens), True, *args)
-    )
+    assert all(grad.isfinite().all() for grad in OP.backends[backend].backward(torch.ones_like(tokens), *args))
 
 
 def hide(images, keep, patches, size):
@@ -266,10 +264,10 @@ def test_an_unchecked_patch_stays_in_bounds_and_shows(backend, number):
     images, patches = pixels(KEEP, 8, 8, torch.float32), in_nan(torch.full((6, 1), 3, dtype=torch.int32))
     patches[2] = number
     planes, weights = plan_planes(KEEP, IDS, device=DEVICE), parameters(images, 4, 16, torch.float32)
-    args = Inputs(images, *weights, planes.table, None, None, 3, patches)
-    tokens = DISPATCHER.backends[backend].forward(*args)
+    args = Inputs(images, *weights, planes.table, None, None, 3, patches, for_images=True)
+    tokens = OP.backends[backend].forward(*args)
     assert tokens.isnan().any(1).nonzero()[:, 0].tolist() == [4]
-    grads = DISPATCHER.backends[backend].backward(torch.ones_like(tokens), True, *args)
+    grads = OP.backends[backend].backward(torch.ones_like(tokens), *args)
     assert all(grad.isfinite().all() for grad in grads)
     with pytest.raises(ValueError, match=f"patches has the number {number}; a plane has the patches 0 to 3"):
         patch_embed(images, planes, *weights, patches=patches, backend=backend)

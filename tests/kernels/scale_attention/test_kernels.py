@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chvit_kernels.scale_attention import scale_attention
-from chvit_kernels.scale_attention.op import DISPATCHER
+from chvit_kernels.scale_attention.op import OP
 from tests.kernels.scale_attention.formula import KERNELS, check, check_first_token, draw, formula, short
 from tests.proof import DEVICE, assert_error_rule, in_nan, passes
 
@@ -43,7 +43,7 @@ def test_the_largest_problem(backend, dtype):
 @pytest.mark.parametrize(("tokens", "head_size"), [(22, 1), (22, 8), (22, 24), (22, 80), (86, 128)])
 def test_triton_takes_other_head_sizes(tokens, head_size):
     qkv = draw(1, tokens, 3, 2, head_size, dtype=torch.float16)
-    if "shared memory" in (reason := DISPATCHER.reasons(qkv, None, 1.0)["triton"] or ""):
+    if "shared memory" in (reason := OP.reasons(qkv, None, 1.0)["triton"] or ""):
         pytest.skip(reason)
     check("triton", qkv)
 

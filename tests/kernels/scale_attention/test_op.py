@@ -81,9 +81,9 @@ def test_autocast(backend):
 @pytest.mark.kernel
 @pytest.mark.parametrize("first_token", [False, True])
 def test_the_choosers_trial_passes_a_kernel_and_fails_a_wrong_one(backend, first_token):
-    packed, _, scale = op.DISPATCHER.example(DEVICE, torch.float16)
+    packed, _, scale = op.OP.examples(DEVICE, torch.float16)[0]
     arguments = (packed[:1, :, 1:], packed[:1, :1, 0], scale) if first_token else (packed[:1], None, scale)
-    trial, right = op.DISPATCHER.trial(*arguments), op.DISPATCHER.backends[backend]
+    trial, right = op.OP.trial(*arguments), op.OP.backends[backend]
     wrong = right._replace(forward=lambda packed, query, scale: torch_backend.forward(packed, query, 1.1 * scale))
     assert trial.error(right) < trial.tolerance < trial.error(wrong)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from chvit_kernels.linear.kernels import load_row, load_tile, store_tile
+from chvit_kernels.chain.linear_kernels import load_row, load_tile, store_tile
 
 
 class Normal(NamedTuple):

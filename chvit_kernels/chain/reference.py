@@ -1,8 +1,15 @@
-"""The residual add and LayerNorm, as the formula reads."""
+"""The links of the chain, as their formulas read."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from chvit_kernels.runtime import cast, wide
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """In the dtype of `x`."""
+    return F.linear(x, cast(weight, x.dtype), None if bias is None else cast(bias, x.dtype))
 
 
 def add(x: Tensor, residual: Tensor, scale: Tensor | None) -> Tensor:
@@ -16,5 +23,5 @@ def add_layer_norm(
     x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, scale: Tensor | None, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     total = add(x, residual, scale)
-    wide = torch.promote_types(total.dtype, torch.float32)
-    return F.layer_norm(total.to(wide), weight.shape, weight.to(wide), bias.to(wide), eps).to(dtype), total
+    exact = wide(total.dtype)
+    return F.layer_norm(total.to(exact), weight.shape, weight.to(exact), bias.to(exact), eps).to(dtype), total

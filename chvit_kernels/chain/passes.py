@@ -1,0 +1,128 @@
+"""The chain's forward and backward pass, for whichever links it has."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from chvit_kernels.backends import record
+from chvit_kernels.chain import reference, steps
+from chvit_kernels.chain.layout import Links
+from chvit_kernels.op import Results, first_order, needs_gradient, request
+from chvit_kernels.runtime import autocast_dtype, cast
+
+_STEPS = "mlp", "linear", "linear_add_layer_norm", "add_layer_norm"
+
+
+def run(op: str, links: Links, backend: str, eps: float = 0.0) -> Any:
+    """The output of checked `links`: y, or with a residual the pair of normed and total. `op` is one of `_STEPS`."""
+    own, *backends = request((op, *_STEPS), backend, links)
+    x, weight1, bias1, weight, bias, residual, norm_weight, norm_bias, scale = links
+    dtype, first = autocast_dtype(x), weight if weight1 is None else weight1
+    if first is not None:
+        x = cast(x, dtype)
+        if own == "reference" or is_too_small(own, x, first):
+            record(op, "torch" if own == "auto" else own)
+            x = x if weight1 is None else F.gelu(reference.linear(x, weight1, bias1))
+            x, weight1, bias1, weight, bias = reference.linear(x, weight, bias), None, None, None, None  # type: ignore
+            if residual is None:
+                return x
+    if own == "reference":
+        return reference.add_layer_norm(x, residual, norm_weight, norm_bias, scale, eps, dtype)  # type: ignore
+
+    batch = None if x.dim() == 2 else x.shape[:-1]
+    if batch is not None:
+        x, residual = (None if each is None else each.reshape(-1, each.shape[-1]) for each in (x, residual))  # type: ignore
+        scale = None if scale is None else scale.reshape(-1)
+    rows = (
+        x,
+        weight1,
+        bias1,
+        weight,
+        bias,
+        residual,
+        norm_weight,
+        norm_bias,
+        None if scale is None else scale.contiguous(),
+    )
+    if needs_gradient(rows):
+        outputs = _Chain.apply(*rows, eps, dtype, tuple(backends))
+    else:
+        outputs = _forward(*rows, eps, dtype, backends, keep=False)[0]
+    if batch is not None:
+        outputs = tuple(each.view(*batch, each.shape[1]) for each in outputs)
+    return outputs[0] if residual is None else outputs
+
+
+def is_too_small(backend: str, x: Tensor, weight: Tensor) -> bool:
+    """Whether a layer gains nothing from its steps, and would only pay for their dispatch."""
+    return backend == "auto" and not (x.is_cuda or x.is_meta) and weight.numel() < 1 << 15
+
+
+def _forward(
+    x: Tensor, weight1: Any, bias1: Any, weight: Any, bias: Any, residual: Any, norm_weight: Any, norm_bias: Any,
+    scale: Any, eps: float, dtype: torch.dtype, backends: Any, keep: bool,
+) -> tuple[tuple[Tensor, ...], Results]:  # fmt: skip
+    """The outputs for rows x [T, K], and what the backward pass needs of the way there."""
+    for_hidden, for_linear, for_fused, for_norm = backends
+    cast1 = cast2 = pre = None
+    if weight1 is not None:
+        cast1 = cast(weight1, dtype)
+        x, pre = steps.hidden(x, cast1, bias1, keep, for_hidden)
+    if weight is not None:
+        cast2 = cast(weight, dtype)
+    if residual is None:
+        return (steps.multiply(x, cast2, bias, for_linear),), (cast1, pre, cast2, None, None)
+    norm = residual, norm_weight, norm_bias, scale, eps
+    if weight is None:
+        normed, total, stats = steps.add_norm(x, *norm, dtype, for_norm)
+    else:
+        normed, total, stats = steps.multiply_add_norm(x, cast2, bias, *norm, for_fused)
+    return (normed, total), (cast1, pre, cast2, total, stats)
+
+
+def _backward(d_outputs: tuple[Tensor, ...], saved: Any, needed: Links, x_dtype: torch.dtype, backends: Any) -> Results:
+    """The gradients of the links, from the last to the first. `needed` holds a bool for each."""
+    (x, norm_weight, scale, cast1, pre, cast2, total, stats), (for_hidden, for_linear, _, for_norm) = saved, backends
+    d_weight1 = d_bias1 = d_weight = d_bias = d_residual = d_norm_weight = d_norm_bias = None
+    if total is None:
+        d_y = d_outputs[0].contiguous()
+    else:  # The norm's pass also sums the gradient of the bias before it.
+        d_y, d_residual, sums = steps.norm_backward(*d_outputs, total, stats, norm_weight, scale, x_dtype, for_norm)
+        d_norm_weight, d_norm_bias, d_bias = sums.unbind()
+    if cast2 is None:
+        return d_y, None, None, None, None, d_residual, d_norm_weight, d_norm_bias
+
+    d_first, first, hidden = d_y, cast2, x
+    if cast1 is not None:
+        first, (d_first, hidden, d_bias1) = cast1, steps.hidden_backward(d_y, cast2, pre, for_hidden)
+    if needed.bias and d_bias is None:
+        d_weight, d_bias = steps.layer_backward(d_y, hidden, for_linear)
+    elif needed.weight:
+        d_weight = steps.weight_gradient(d_y, hidden, for_linear)
+    if needed.weight1:
+        d_weight1 = steps.weight_gradient(d_first, x, for_linear)
+    d_x = steps.multiply(d_first, first.T, None, for_linear) if needed.x else None
+    return d_x, d_weight1, d_bias1, d_weight, d_bias, d_residual, d_norm_weight, d_norm_bias
+
+
+class _Chain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *flat: Any) -> tuple[Tensor, ...]:
+        x, weight1, bias1, weight, _, _, norm_weight, _, scale, _, _, ctx.backends = flat
+        outputs, kept = _forward(*flat, keep=True)  # type: ignore[misc]
+        needed, ctx.x_dtype = Links(*ctx.needs_input_grad[:9]), x.dtype
+        reads_x = weight1 is not None or needed.weight or needed.bias
+        # The parameters come last, and only so that a second derivative by them is refused.
+        ctx.save_for_backward(x if reads_x else None, norm_weight, scale, *kept, weight1, bias1, weight)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> Results:
+        saved, needed = ctx.saved_tensors, Links(*ctx.needs_input_grad[:9])
+
+        def gradients() -> Results:
+            return _backward(d_outputs, saved[:8], needed, ctx.x_dtype, ctx.backends)
+
+        return *first_order("linear", gradients, *d_outputs, *saved), None, None, None, None
