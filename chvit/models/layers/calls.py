@@ -81,7 +81,7 @@ class Parser(NamedTuple):
         self.check(x)
         images, planes = x.shape[:2]
         ids = _channel_ids(channels, images, planes, self.in_chans, self.names)
-        keep = self._kept(available_planes(mask, images, planes), ids)
+        keep = self._kept(available_planes(mask, images, planes), None if channels is None and mask is None else ids)
         return Group(x, ids, keep, whole=mask is None and self.draw is None, in_order=channels is None)
 
     def _list(self, images: Sequence[Tensor], channels: Any, mask: Any) -> Call:
@@ -102,11 +102,12 @@ class Parser(NamedTuple):
             groups.append(Group(pixels[None], all_ids[members], kept, ranks(kept)))
         return Call(groups, [index for members in by_size.values() for index in members])
 
-    def _kept(self, available: Tensor, ids: Tensor) -> Tensor:
-        """Ids are checked before the draw, so that a bad one is an error at once and not only when it is drawn."""
-        readable = not is_traced() and (ids.is_cpu or debugging())
-        if readable and (fault := selection_fault(available.numpy(), ids.cpu().numpy(), self.in_chans)):
-            raise InputError(fault)
+    def _kept(self, available: Tensor, ids: Tensor | None) -> Tensor:
+        """Ids are checked before the draw, so that a bad one is an error at once and not only when it is drawn. None
+        stands for all channels in order."""
+        if ids is not None and not is_traced() and (ids.is_cpu or debugging()):  # noqa: SIM102
+            if fault := selection_fault(available.numpy(), ids.cpu().numpy(), self.in_chans):
+                raise InputError(fault)
         return available if self.draw is None else self.draw(available)
 
 

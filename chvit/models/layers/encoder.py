@@ -14,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from chvit.errors import InputError
 from chvit.models.layers.block import Block, Mlp, NextNorm, draw_drop_path
 from chvit.models.layers.fusing import add_norm, first_weight, fusable, idle, is_plain
-from chvit.models.layers.sequences import Sequences
+from chvit.models.layers.plain_run import plain_run
+from chvit.models.layers.sequences import Packed, Sequences
+from chvit_kernels import blocks as kernels
 from chvit_kernels import use_backend
 from chvit_kernels.backends import current_backend
 from chvit_kernels.runtime import autocast_dtype
@@ -99,10 +101,13 @@ class Encoder(nn.ModuleList):
         if drop_path is not None and drop_path.shape != (shape := (sequences.images, 2 * len(self))):
             raise InputError(f"drop_path has shape {list(drop_path.shape)}; it needs {list(shape)}, two for each block")
         factors = None if drop_path is None else drop_path.to(wide).T[:, sequences.image_of_row(stream)]
-        incoming: dict[str, Any] = {}
+        done, normed, stream = self._run_plain(stream, sequences, norm, count, first_only, factors)
+        if done == len(self):
+            return [normed]
+        incoming: dict[str, Any] = {} if normed is None else {"normed": normed}
         for_branch, outputs = None, []
         blocks: list[Any] = list(self)
-        for index, block in enumerate(blocks):
+        for index, block in enumerate(blocks[done:], done):
             trim = first_only and self.trim_last and index == len(self) - 1
             for_attention = for_mlp = None
             if factors is not None:
@@ -124,11 +129,37 @@ class Encoder(nn.ModuleList):
                 outputs.append(_finish(norm, *parts))
         return outputs
 
+    def _run_plain(
+        self,
+        stream: Tensor,
+        sequences: Sequences,
+        norm: nn.Module,
+        count: int,
+        first_only: bool,
+        factors: Tensor | None,
+    ) -> tuple[int, Any, Tensor]:
+        """In eager code, the first blocks go to the kernels as one run, as far as they are plain and nobody reads their
+        output. Gives their number, the norm that follows them if it has been taken, and the stream."""
+        recompute = self.checkpointing and torch.is_grad_enabled()
+        if torch.compiler.is_compiling() or recompute or not isinstance(sequences, Packed) or not len(self):
+            return 0, None, stream
+        blocks: list[Any] = list(self)[: max(1, len(self) + 1 - count)]
+        closes = count == 1 and (self.trim_last or not first_only)
+        if not (run := plain_run(blocks, norm if closes else None, sequences.axial is not None)):
+            return 0, None, stream
+        normed, _ = add_norm(blocks[0].norm1, None, stream, None)
+        if not kernels.accepts(normed, stream, run):
+            return 0, normed, stream
+        closing = run[-1].weights.next_norm.dtype if len(run) == len(self) else None
+        factors = None if factors is None else factors[: 2 * len(run)]
+        layout, trim = sequences.layout(stream.shape[0]), first_only and closing is not None
+        return len(run), *kernels.run(normed, stream, run, layout, factors, closing, trim)
+
     def _run(self, block: nn.Module, stream: Tensor, **rest: Any) -> tuple[Tensor, Tensor]:
         recompute = self.checkpointing and torch.is_grad_enabled()
         if torch.compiler.is_compiling():
             return checkpoint(block, stream, use_reentrant=False, **rest) if recompute else block(stream, **rest)
-        with _room_to_compile(), _explaining_foreign_parts():
+        with _room_to_compile(block), _explaining_foreign_parts():
             if not recompute:
                 return block(stream, **rest)
             # The backward pass may run outside the caller's `use_backend`, and must recompute on the same backend.
@@ -136,9 +167,9 @@ class Encoder(nn.ModuleList):
             return checkpoint(block, stream, use_reentrant=False, context_fn=contexts, **rest)
 
 
-def _room_to_compile() -> contextlib.AbstractContextManager[Any]:
+def _room_to_compile(block: Any) -> contextlib.AbstractContextManager[Any]:
     """Blocks compiled one by one share Dynamo's limit of variants, and the first and the last differ from the rest."""
-    if "torch._dynamo" not in sys.modules:
+    if "torch._dynamo" not in sys.modules or (is_plain(block, Block) and block._compiled_call_impl is None):
         return contextlib.nullcontext()
     return torch._dynamo.config.patch(recompile_limit=3 * torch._dynamo.config.recompile_limit)
 

@@ -12,7 +12,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 def first_weight(module: nn.Module, otherwise: Tensor | None = None) -> Tensor:
     """A weight that shows the module's dtype and device. A replica of `nn.DataParallel` lists no parameters."""
-    weight = next(module.parameters(), None)
+    weight: Tensor | None = next(module.parameters(), None)
     if weight is None:
         copies = [each for part in module.modules() for each in getattr(part, "_former_parameters", {}).values()]
         weight = copies[0] if copies else otherwise
@@ -31,8 +31,10 @@ def add_norm(norm: nn.Module, branch: Tensor | None, stream: Tensor, scale: Tens
 
 def is_plain(module: nn.Module, kind: type[Module]) -> TypeGuard[Module]:
     """Whether a kernel may stand in for `module`. One with a hook, an adapter or its own `forward` gets called."""
+    if type(module) is not kind:
+        return False
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return type(module) is kind and not hooked and "forward" not in module.__dict__
+    return not hooked and "forward" not in module.__dict__
 
 
 def fusable(layer: nn.Module, kind: type[Module], needs_bias: bool = True) -> TypeGuard[Module]:
@@ -46,10 +48,10 @@ def fusable(layer: nn.Module, kind: type[Module], needs_bias: bool = True) -> Ty
 
 def idle(*modules: nn.Module) -> bool:
     """Whether all of `modules` would return their input, with nobody looking."""
-    return all(
-        is_plain(each, nn.Identity) or (is_plain(each, nn.Dropout) and not (each.training and each.p))
-        for each in modules
-    )
+    for each in modules:
+        if not (is_plain(each, nn.Dropout) and not (each.training and each.p)) and not is_plain(each, nn.Identity):
+            return False
+    return True
 
 
 def call_linear(layer: nn.Module, x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ Sequences are packed longest first. Equal lengths then adjoin, so dense kernels 
 its longest tiles first and ends on short ones.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +61,20 @@ def make_plan(
     if source is None and plans_in_graph():
         return _plan_in_graph(keep.to(device), ids.to(device), None if chosen is None else chosen.to(device), form)
     return Plan(*(_plan_op if is_traced() else _plan)(keep, ids, source, chosen, *form, capacity, device))
+
+
+def whole_plan(images: int, form: Form, device: torch.device) -> Plan:
+    """The plan of a batch with all channels in order, as in most inference. It is shared, so nobody may change it."""
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+    return _whole_plan(images, form, device, stream)
+
+
+@functools.lru_cache(maxsize=16)
+def _whole_plan(images: int, form: Form, device: torch.device, stream: int | None) -> Plan:
+    """Only the `stream` that copies it to the device is sure to find it there."""
+    with torch.inference_mode(False):  # A training step may find it in the cache.
+        keep = torch.ones(images, form.channels, dtype=torch.bool, device="cpu")
+        return make_plan(keep, torch.arange(form.channels, device="cpu").expand_as(keep), None, form, 0, device)
 
 
 def check_patches(patches: Any, planes: tuple[int | None, ...], count: int) -> Tensor:

@@ -9,7 +9,9 @@ from torch import Tensor
 from chvit.errors import InputError
 from chvit_kernels import varlen_attention
 from chvit_kernels.attention import cls_attention
+from chvit_kernels.attention.lengths import Lengths
 from chvit_kernels.axial_attention import axial_attention
+from chvit_kernels.axial_attention.layout import Axes
 from chvit_kernels.axial_attention.reference import sees
 from chvit_kernels.runtime import to_device
 
@@ -94,6 +96,12 @@ class Packed(NamedTuple):
         return varlen_attention(
             qkv, self.cu_seqlens, self.max_seqlen, scale=scale, dropout=dropout, cu_seqlens_host=self.cu_seqlens_host
         )
+
+    def layout(self, rows: int) -> Lengths | Axes:
+        """As the kernels' backends take it, for a tensor of `rows` rows."""
+        op = "varlen_attention" if self.axial is None else "axial_attention"
+        lengths = Lengths(op, self.cu_seqlens.contiguous(), self.cu_seqlens_host, rows, self.max_seqlen)
+        return lengths if self.axial is None else Axes(lengths, *self.axial)
 
     def attend_first(self, q: Tensor, kv: Tensor, scale: float) -> Tensor:
         return cls_attention(q, kv, self.cu_seqlens, scale=scale, cu_seqlens_host=self.cu_seqlens_host)
