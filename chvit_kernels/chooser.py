@@ -92,6 +92,9 @@ def _measure(
                 verdicts[name], crashed = f"it raised {type(failure).__name__}: {str(failure)[:300]}", True
                 if name == "torch" and isinstance(failure, torch.OutOfMemoryError):
                     verdicts[name] = math.inf  # No room for the check is no reason to stop: PyTorch's own stays.
+    if for_graph:  # Later work could not use the memory of the graphs that were timed.
+        trial.cache_clear()
+        torch.cuda.empty_cache()
     return verdicts, crashed
 
 

@@ -43,6 +43,7 @@ class Dispatcher:
     passes: Callable[..., Sequence[Tensor | None]]
     examples: Callable[[torch.device, torch.dtype], Sequence[Sequence[Any]]]
     on_cpu: Callable[..., str] = lambda *_: "torch"
+    timed_bytes: int = TIMED_BYTES
     _planned: dict[str, set[Hashable]] = field(default_factory=dict)
     _remembered: dict[Hashable, str] = field(default_factory=dict)
 
@@ -70,8 +71,8 @@ class Dispatcher:
         """Why each backend declines these arguments; None for those that accept them."""
         return {name: _declines(backend, args) for name, backend in self.backends.items()}
 
-    def trial(self, *args: Any, timed_bytes: float = TIMED_BYTES) -> Trial:
-        oracle, device = self.backends["torch"], args[0].device
+    def trial(self, *args: Any, timed_bytes: float | None = None) -> Trial:
+        oracle, device, timed_bytes = self.backends["torch"], args[0].device, timed_bytes or self.timed_bytes
         return Trial.of(self.passes, lambda maker: self.sample(maker, *args), oracle, device, timed_bytes)
 
     def resolve(self, requested: str, *args: Any) -> str:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from chvit_kernels.runtime import tf32_allowed
 
-# The bytes that a problem's tensors take. The timed one lies past a GPU's caches, and still fits in the memory that a
-# training step keeps for its backward pass, so that the first step needs no more than the later ones.
-CHECKED_BYTES, TIMED_BYTES = 8 << 20, 256 << 20
+# The most bytes that a problem's tensors take. A timed one is large enough to fill a GPU many times over. An op that is
+# first met when a step holds all its activations gets less, which still lies past the caches. So the trials add nothing
+# to the peak memory of a training step.
+CHECKED_BYTES, TIMED_BYTES, TIMED_LATE_BYTES = 8 << 20, 512 << 20, 128 << 20
 
 
 class Maker:
@@ -49,7 +50,7 @@ class Trial(NamedTuple):
         sample: Callable[[Maker], Sequence[Any]],
         oracle: Any,
         device: torch.device,
-        timed_bytes: float = TIMED_BYTES,
+        timed_bytes: float,
     ) -> "Trial":
         """`passes(backend, *sample(maker))` gives a backend's results. `oracle` is the one that runs float64."""
         checked = sample(Maker(device, CHECKED_BYTES))

@@ -12,7 +12,7 @@ from chvit_kernels.backends import lazy_backend
 from chvit_kernels.checks import check_devices, check_float, check_shape
 from chvit_kernels.op import Op
 from chvit_kernels.runtime import autocast_dtype, cast
-from chvit_kernels.trial import Maker
+from chvit_kernels.trial import TIMED_LATE_BYTES, Maker
 
 _OP = "cls_attention"
 
@@ -72,4 +72,5 @@ OP = Op(
     shape_class=packed.shape_class,
     sample=_sample,
     examples=_examples,
+    timed_bytes=TIMED_LATE_BYTES,
 )

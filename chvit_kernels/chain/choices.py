@@ -13,7 +13,7 @@ from chvit_kernels.chain import torch_backend
 from chvit_kernels.chain.torch_backend import Product, onednn_product, product
 from chvit_kernels.dispatch import Dispatcher
 from chvit_kernels.runtime import bucket, triton_declines, wide
-from chvit_kernels.trial import Maker
+from chvit_kernels.trial import TIMED_LATE_BYTES, Maker
 
 _KERNELS = "chvit_kernels.chain.triton_backend"
 _WORTH_CHOOSING = 1 << 24  # multiplications; below this, a product on a CPU takes well under a millisecond
@@ -80,6 +80,7 @@ LINEAR = Dispatcher(
     lambda backend, x, weight, bias, d_y: (backend.forward(x, weight, bias), *backend.backward(d_y, x)),
     lambda device, dtype: [_example_layer(device, dtype)],
     _on_cpu,
+    TIMED_LATE_BYTES,
 )
 
 # The layer with GELU: forward(x, weight1, bias1, keep) -> hidden, and `pre` if `keep`;
@@ -154,6 +155,7 @@ NORM = Dispatcher(
     _sample_norm,
     _norm_passes,
     _norm_examples,
+    timed_bytes=TIMED_LATE_BYTES,
 )
 
 # A linear layer with the add and the norm in its epilogue:

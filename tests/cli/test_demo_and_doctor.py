@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 from chvit.cli.app import app
 from chvit.cli.demo import scene
 from chvit_kernels.chain.choices import NORM
+from chvit_kernels.patch_embed.op import OP as PATCH_EMBED
 
 
 def test_no_test_crop_shares_a_pixel_with_a_training_crop():
@@ -49,3 +50,16 @@ def test_doctor_fails_on_a_wrong_backend(monkeypatch):
     result = CliRunner().invoke(app, ["doctor"])
     assert result.exit_code == 1
     assert "failed" in result.output
+
+
+def test_doctor_fails_on_a_backend_that_is_wrong_for_raw_pixels_alone(monkeypatch):
+    right = PATCH_EMBED.backends["torch"]
+
+    def forward(images, *rest):
+        return right.forward(images.to(torch.int32) + 9 if images.dtype == torch.uint16 else images, *rest)
+
+    monkeypatch.setitem(PATCH_EMBED.backends, "triton", right._replace(forward=forward))
+    monkeypatch.setattr("chvit.doctor.dispatchers", [PATCH_EMBED])
+    result = CliRunner().invoke(app, ["doctor", "--json"])
+    assert result.exit_code == 1
+    assert "relative error" in json.loads(result.stdout)["ops"]["patch_embed"]["backends"]["triton"]["reason"]

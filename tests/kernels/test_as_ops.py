@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from chvit_kernels import add_layer_norm, patch_embed, plan_planes, use_backend, varlen_attention
 from chvit_kernels.attention import cls_attention
@@ -116,3 +117,23 @@ def test_on_cuda_a_trace_holds_the_op_and_leaves_the_choice_to_run_time(op):
     nodes = [node for part in graphs[0].modules() for node in part.graph.nodes]
     (call,) = [node for node in nodes if f"chvit.{op}." in f"{node.target}."]
     assert call.args[-1] == "auto"
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_direct_call_and_the_declared_op_give_the_same_bits(op):
+    seen = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(operator.name())
+            return operator(*args, **(kwargs or {}))
+
+    function, inputs = public(op, *layout()), [torch.randn(shape, device=DEVICE) for shape in SHAPES[op]]
+    with use_backend("triton"):
+        cotangents = [torch.randn_like(function(*inputs))]
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            direct = passes(function, inputs, cotangents)
+        with Watching():
+            declared = passes(function, inputs, cotangents)
+    assert f"chvit::{op}" in seen and not any(event.name.startswith("chvit::") for event in profile.events())
+    assert all(map(torch.equal, direct, declared))

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from chvit_kernels import BackendError, add_layer_norm, chooser, varlen_attention
+from chvit_kernels.backends import preferring_capturable
 from chvit_kernels.chain.choices import NORM
 from chvit_kernels.trial import Trial
 
@@ -35,11 +36,11 @@ class Lab:
 
         return run
 
-    def choose(self, shape="small", **backends):
+    def choose(self, shape="small", for_graph=False, **backends):
         x = torch.arange(1.0, 9.0)
         trial = Trial(lambda backend: backend(x), lambda backend: [(backend(x), 2 * x.double())], torch.float32)
         made = {name: self.backend(name, *(s if isinstance(s, tuple) else (s,))) for name, s in backends.items()}
-        return chooser.choose("op", shape, CPU, made, lambda: trial)
+        return chooser.choose("op", shape, CPU, made, lambda: trial, for_graph=for_graph)
 
     def restart(self):
         chooser._known.clear()
@@ -157,6 +158,17 @@ def test_nothing_is_measured_in_a_capture_or_a_trace(lab, monkeypatch, owner, na
     assert lab.choose("new", a=2.0, b=1.0) == "b"
 
 
+def test_the_verdicts_for_a_graph_are_kept_apart(lab, monkeypatch):
+    assert lab.choose(fused=2.0, plain=1.0) == "plain"  # Its launch costs more than it saves.
+    assert lab.choose(for_graph=True, fused=0.5, plain=1.0) == "fused"
+    lab.choose("only eager", fused=2.0, plain=1.0)
+    lab.restart()
+    monkeypatch.setattr(chooser, "capturing", lambda: True)
+    assert [lab.choose(for_graph=graph, fused=1.0, plain=1.0) for graph in (False, True)] == ["plain", "fused"]
+    assert lab.choose("only eager", for_graph=True, fused=1.0, plain=1.0) == "plain"
+    assert not lab.calls
+
+
 def test_deterministic_mode_takes_the_first_that_is_right(lab, monkeypatch):
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     with warnings.catch_warnings(action="ignore"):
@@ -170,6 +182,18 @@ def test_a_real_op_drops_a_backend_whose_backward_is_wrong(lab, monkeypatch):
     with pytest.warns(UserWarning, match="dropped the triton backend of add_layer_norm"):
         chosen = chooser.choose(NORM.name, "any", CPU, {"triton": wrong, "torch": right}, lambda: NORM.trial(*example))
     assert chosen == "torch"
+
+
+def test_on_a_gpu_each_form_of_call_is_resolved_once(monkeypatch):
+    asked, (x, *rest) = [], NORM.examples(CPU, torch.float32)[0]
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: True))
+    monkeypatch.setattr(NORM, "resolve", lambda requested, *_: asked.append(requested) or "torch")
+    for _ in range(2):
+        for requested, lead in ("auto", x), ("auto", x.clone()), ("auto", x.half()), ("auto", x[1:]), ("torch", x):
+            NORM.select(requested, lead, *rest)
+        with preferring_capturable():
+            NORM.select("auto", x, *rest)
+    assert asked == ["auto", "auto", "auto", "torch", "auto"]
 
 
 def test_a_backend_can_be_pinned_for_all_ops_or_for_one(monkeypatch):

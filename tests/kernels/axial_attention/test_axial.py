@@ -199,6 +199,14 @@ def test_an_unchecked_layout_stays_in_bounds(edges, patches):
     assert trial.error(OP.backends["torch"]) <= trial.tolerance
 
 
+def test_a_lone_key_gives_its_score_no_gradient():
+    qkv = (30 * torch.randn(8, 3, 2, 64, device=DEVICE)).requires_grad_()
+    cotangent = torch.randn_like(qkv[:, 0])
+    axial_attention(qkv, integers(list(range(9))), 1, 4, backend="torch").backward(cotangent)
+    assert not qkv.grad[:, :2].any()
+    torch.testing.assert_close(qkv.grad[:, 2], cotangent)
+
+
 def test_one_number_for_all_and_autocast():
     qkv, _ = make([(3, 4), (2, 4)], torch.float32)
     with torch.autocast(DEVICE.type, torch.bfloat16):

@@ -30,7 +30,7 @@ def test_gradcheck_of_the_written_backward():
         torch.randn(shape, dtype=torch.float64, requires_grad=True)
         for shape in [(2, 3, 3, 2, 4), (2, 3, 2, 2, 4), (2, 1, 2, 4)]
     )
-    assert torch.autograd.gradcheck(lambda qkv: op._forward(qkv, None, 0.7, "torch"), [qkv])
+    assert torch.autograd.gradcheck(lambda qkv: op.OP(qkv, None, 0.7, "torch"), [qkv])
     assert torch.autograd.gradcheck(lambda kv, q: op._forward(kv, q, 0.7, "torch"), [kv, q])
 
 
@@ -39,7 +39,7 @@ def test_gradcheck_of_the_written_backward():
 def test_opcheck(backend, first_token):
     packed = torch.randn(2, 6, 2 if first_token else 3, 1, 32, device=DEVICE, requires_grad=True)
     query = torch.randn(2, 1, 1, 32, device=DEVICE, requires_grad=True) if first_token else None
-    torch.library.opcheck(op._forward, (packed, query, 0.2, backend))
+    torch.library.opcheck(torch.ops.chvit.scale_attention, (packed, query, 0.2, backend))
 
 
 @pytest.mark.kernel
