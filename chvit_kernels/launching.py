@@ -25,16 +25,15 @@ class Launcher:
         self._last = [constants[name] for name in kernel.arg_names if name in constants]
         self._compiled: dict[Hashable, Any] = {}
 
-    def __call__(self, grid: tuple[int, int, int], *arguments: Any, like: tuple[Any, ...] | None = None) -> None:
-        """`like` may stand for the arguments, if it settles their specialisation and is quicker to look at."""
+    def __call__(self, grid: tuple[int, int, int], *arguments: Any) -> None:
         if self._gpu is None:
             self._kernel[grid](*arguments, **self.constants)
         elif self._gpu != torch._C._cuda_getDevice():  # Triton launches on the current device.
             with torch.cuda.device(self._gpu):
-                self(grid, *arguments, like=like)
+                self(grid, *arguments)
         else:
             # Triton's own account of what it compiles for: types, alignments, and integers that are 1.
-            form = native_specialize_impl(BaseBackend, like or arguments, False, True, True)
+            form = native_specialize_impl(BaseBackend, arguments, False, True, True)
             if (compiled := self._compiled.get(form)) is None:  # as it stays under the interpreter
                 self._compiled[form] = self._kernel[grid](*arguments, **self.constants)
             else:
@@ -63,14 +62,9 @@ def unit_stride(x: Tensor) -> Tensor:
     return x if strides[-1] == 1 and strides[0] < 1 << 23 else x.contiguous()
 
 
-class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """`describe` has made the checks."""
-
-
 def describe(matrix: Tensor, tile: list[int]) -> TensorDescriptor | Tensor:
     """A tensor descriptor that reads `matrix` in such tiles; or `matrix` itself, if its layout allows none."""
     (rows, columns), strides = matrix.shape, matrix.stride()
     if (matrix.data_ptr() | strides[0] * matrix.itemsize) % 16 or strides[0] < columns or strides[1] != 1 or not rows:
         return matrix
-    return _Descriptor(matrix, [rows, columns], strides, tile)
+    return TensorDescriptor(matrix, [rows, columns], strides, tile)

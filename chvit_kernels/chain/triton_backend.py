@@ -37,10 +37,9 @@ class _Product(Launcher):
 
     def multiply(self, grid: tuple[int, int, int], left: Tensor, right: Tensor, *rest: Any) -> None:
         left, right = left.contiguous(), right.contiguous()
-        if self._described and left.shape[0]:  # Whether a dense matrix can be described follows from its alignment.
-            self(grid, describe(left, self._left), describe(right, self._right), *rest, like=(left, right, rest))
-        else:
-            self(grid, left, right, *rest)
+        if self._described:
+            left, right = describe(left, self._left), describe(right, self._right)
+        self(grid, left, right, *rest)
 
 
 _products = tiles.cached(_Product)

@@ -134,7 +134,15 @@ def test_linear_layers(arch, dtype, width):
         assert kernel.uses_tensor_cores() == (dtype != FP32), kernel.name
         if dtype == BF16 and width == 384:
             assert kernel.spilled_bytes() == 0, kernel.name
-            assert ("wgmma" in kernel.ptx and "cp.async.bulk.tensor" in kernel.ptx) == (arch == 90), kernel.name
+            assert ("wgmma" in kernel.ptx) == (arch == 90), kernel.name
+
+
+def test_linear_layers_with_tensor_descriptors():
+    kernels = compiled(launches.linear, 90, BF16, 384, BATCHES, True)
+    assert len({kernel.hash for kernel in kernels}) == 4
+    for kernel in kernels[:4]:
+        assert kernel.fits() and kernel.spilled_bytes() == 0, kernel.name
+        assert "wgmma" in kernel.ptx and "cp.async.bulk.tensor" in kernel.ptx, kernel.name
 
 
 def test_clearing_padding():

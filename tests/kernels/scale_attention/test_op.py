@@ -31,7 +31,7 @@ def test_gradcheck_of_the_written_backward():
         for shape in [(2, 3, 3, 2, 4), (2, 3, 2, 2, 4), (2, 1, 2, 4)]
     )
     assert torch.autograd.gradcheck(lambda qkv: op.OP(qkv, None, 0.7, "torch"), [qkv])
-    assert torch.autograd.gradcheck(lambda kv, q: op._forward(kv, q, 0.7, "torch"), [kv, q])
+    assert torch.autograd.gradcheck(lambda kv, q: op.OP(kv, q, 0.7, "torch"), [kv, q])
 
 
 @pytest.mark.kernel
