@@ -51,26 +51,23 @@ class Block(NamedTuple):
     next_eps: float
 
 
-def accepts(normed: Tensor, stream: Tensor, blocks: Sequence[Block]) -> bool:
+def accepts(normed: Tensor, stream: Tensor, blocks: Sequence[Block], factors: Tensor | None) -> bool:
     """Whether `run` may stand in for the ops on these inputs: ordinary tensors, and well-formed blocks of one form."""
-    tensors = normed, stream, *(weight for block in blocks for weight in block.weights)
-    if (
-        is_watched(tensors)
-        or needs_the_formula(tensors)
-        or not (stream.is_cpu or (stream.is_cuda and torch.version.cuda))
-    ):
+    weights = [weight for block in blocks for weight in block.weights]
+    tensors, asked = (normed, stream, factors, *weights), _asked()
+    has_kernels = stream.is_cpu or (stream.is_cuda and torch.version.hip is None)
+    if is_watched(tensors) or needs_the_formula(tensors) or needs_gradient([factors]) or not has_kernels:
         return False
-    asked, first = _asked(), blocks[0].weights
-    if any(x is None for x in first._replace(qkv_bias=0)):
-        return False
+    first = blocks[0].weights
     if "reference" in asked.values() or is_too_small(asked[LINEAR.name], stream, first.proj):
         return False
-    width, units = stream.shape[1], first.fc1.shape[0]
-    shapes = (3 * width, width), (width, width), (units, width), (width, units), (3 * width,), (width,), (units,)
-    shapes, device = (*shapes, *[(width,)] * 5), stream.device  # type: ignore[assignment]
+    if any(x is None for x in first._replace(qkv_bias=0)) or len({block.heads for block in blocks}) > 1:
+        return False
+    width, units, device = stream.shape[1], first.fc1.shape[0], stream.device
+    matrices, vectors = [(3 * width, width), (width, width), (units, width), (width, units)], [3 * width, width, units]
+    shapes = [*matrices, *((size,) for size in [*vectors, *[width] * 5])]
     wanted = [None if x is None else (shape, x.dtype, device) for x, shape in zip(first, shapes, strict=True)]
-    found = [None if x is None else (x.shape, x.dtype, x.device) for x in tensors[2:]]
-    return found == wanted * len(blocks) and all(block.heads == blocks[0].heads for block in blocks)
+    return [None if x is None else (x.shape, x.dtype, x.device) for x in weights] == wanted * len(blocks)
 
 
 def run(

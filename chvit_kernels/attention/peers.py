@@ -17,7 +17,7 @@ from torch import Tensor
 from chvit_kernels.attention.dense import aten, half_declines, no_dropout_state
 from chvit_kernels.attention.grouped import aligned
 from chvit_kernels.attention.lengths import READS_LENGTHS, Lengths
-from chvit_kernels.backends import Backend
+from chvit_kernels.backends import Backend, warm_ups
 from chvit_kernels.runtime import capability, capturing, fresh, triton_declines
 
 _FLASH_2, _FLASH_3, _FLASH_4 = "flash_attn.flash_attn_interface", "flash_attn_interface", "flash_attn.cute.interface"
@@ -77,7 +77,7 @@ def _call(qkv: Tensor, lengths: Lengths, scale: float) -> Call:
 
 
 def _cleared(x: Tensor, lengths: Lengths) -> Tensor:
-    if not capturing():
+    if not (capturing() or warm_ups):  # A warm-up loads the kernel that its capture will launch.
         x[lengths.edges[-1] :] = 0
     elif triton_declines(x.device, x.dtype) is None:  # In a graph, the padding differs from one replay to the next.
         _module("chvit_kernels.attention.triton_backend").clear_padding(x, lengths.cu)

@@ -1,6 +1,6 @@
 """The links of the chain, and the checks of their tensors."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,14 +15,14 @@ class Links(NamedTuple):
     """
 
     x: Tensor
-    weight1: Tensor | None = None
-    bias1: Tensor | None = None
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-    residual: Tensor | None = None
-    norm_weight: Tensor | None = None
-    norm_bias: Tensor | None = None
-    scale: Tensor | None = None
+    weight1: Any = None
+    bias1: Any = None
+    weight: Any = None
+    bias: Any = None
+    residual: Any = None
+    norm_weight: Any = None
+    norm_bias: Any = None
+    scale: Any = None
 
 
 def check_rows(op: str, x: Tensor) -> int:

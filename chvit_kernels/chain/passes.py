@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from chvit_kernels.backends import record
@@ -18,41 +17,31 @@ _STEPS = "mlp", "linear", "linear_add_layer_norm", "add_layer_norm"
 def run(op: str, links: Links, backend: str, eps: float = 0.0) -> Any:
     """The output of checked `links`: y, or with a residual the pair of normed and total. `op` is one of `_STEPS`."""
     own, *backends = request((op, *_STEPS), backend, links)
-    x, weight1, bias1, weight, bias, residual, norm_weight, norm_bias, scale = links
-    dtype, first = autocast_dtype(x), weight if weight1 is None else weight1
-    if first is not None:
-        x = cast(x, dtype)
-        if own == "reference" or is_too_small(own, x, first):
-            record(op, "torch" if own == "auto" else own)
-            x = x if weight1 is None else F.gelu(reference.linear(x, weight1, bias1))
-            x, weight1, bias1, weight, bias = reference.linear(x, weight, bias), None, None, None, None  # type: ignore
-            if residual is None:
-                return x
+    dtype, first = autocast_dtype(links.x), links.weight if links.weight1 is None else links.weight1
+    if first is not None and (own == "reference" or is_too_small(own, links.x, first)):
+        record(op, "torch" if own == "auto" else own)
+        y = reference.layers(cast(links.x, dtype), *links[1:5])
+        if links.residual is None:
+            return y
+        links, first = Links(y, None, None, None, None, *links[5:]), None
     if own == "reference":
-        return reference.add_layer_norm(x, residual, norm_weight, norm_bias, scale, eps, dtype)  # type: ignore
-
-    batch = None if x.dim() == 2 else x.shape[:-1]
-    if batch is not None:
-        x, residual = (None if each is None else each.reshape(-1, each.shape[-1]) for each in (x, residual))  # type: ignore
-        scale = None if scale is None else scale.reshape(-1)
-    rows = (
-        x,
-        weight1,
-        bias1,
-        weight,
-        bias,
-        residual,
-        norm_weight,
-        norm_bias,
-        None if scale is None else scale.contiguous(),
-    )
+        return reference.add_layer_norm(links.x, *links[5:], eps, dtype)
+    rows = _as_rows(links if first is None else links._replace(x=cast(links.x, dtype)))
     if needs_gradient(rows):
         outputs = _Chain.apply(*rows, eps, dtype, tuple(backends))
     else:
         outputs = _forward(*rows, eps, dtype, backends, keep=False)[0]
-    if batch is not None:
-        outputs = tuple(each.view(*batch, each.shape[1]) for each in outputs)
-    return outputs[0] if residual is None else outputs
+    if links.x.dim() != 2:
+        outputs = tuple(each.view(*links.x.shape[:-1], each.shape[1]) for each in outputs)
+    return outputs[0] if links.residual is None else outputs
+
+
+def _as_rows(links: Links) -> Links:
+    x, residual, scale = links.x, links.residual, links.scale
+    if x.dim() != 2:
+        x, scale = x.reshape(-1, x.shape[-1]), None if scale is None else scale.reshape(-1)
+        residual = None if residual is None else residual.reshape(-1, residual.shape[-1])
+    return links._replace(x=x, residual=residual, scale=None if scale is None else scale.contiguous())
 
 
 def is_too_small(backend: str, x: Tensor, weight: Tensor) -> bool:

@@ -12,6 +12,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, cast(weight, x.dtype), None if bias is None else cast(bias, x.dtype))
 
 
+def layers(x: Tensor, weight1: Tensor | None, bias1: Tensor | None, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The layer with GELU, if there is one, then the linear layer."""
+    return linear(x if weight1 is None else F.gelu(linear(x, weight1, bias1)), weight, bias)
+
+
 def add(x: Tensor, residual: Tensor, scale: Tensor | None) -> Tensor:
     """`scale * x + residual`, in the wider dtype of `x` and `residual`."""
     if scale is None:

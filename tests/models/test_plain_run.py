@@ -8,8 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import chvit
+from chvit.models.layers.block import draw_drop_path
 from chvit_kernels import BackendError, blocks, use_backend
 from chvit_kernels.backends import recording
 from tests.proof import DEVICE, assert_error_rule
@@ -162,3 +164,18 @@ def test_a_plan_made_in_inference_mode_serves_training():
     got.sum().backward()
     torch.testing.assert_close(got, expected)
     torch.testing.assert_close(got, model(x, plan=model.plan(x)))
+
+
+def test_drop_path_factors_that_need_a_gradient_are_refused():
+    factors = torch.ones(3, 6, device=DEVICE, requires_grad=True)
+    with use_backend("torch"), pytest.raises(ValueError, match="scale requires a gradient"):
+        build()(torch.randn(3, 3, 8, 8, device=DEVICE), drop_path=factors)
+
+
+def test_drop_path_is_real_after_a_step_on_fake_tensors():
+    rates = [0.0, 0.0, 0.25, 0.25, 0.75, 0.75]
+    with FakeTensorMode():
+        draw_drop_path(rates, 4000, DEVICE)
+    factors = draw_drop_path(rates, 4000, DEVICE).cpu()
+    torch.testing.assert_close(factors.amax(0), 1 / (1 - torch.tensor(rates)))
+    torch.testing.assert_close((factors == 0).float().mean(0), torch.tensor(rates), atol=0.03, rtol=0)

@@ -148,7 +148,7 @@ class Encoder(nn.ModuleList):
         if not (run := plain_run(blocks, norm if closes else None, sequences.axial is not None)):
             return 0, None, stream
         normed, _ = add_norm(blocks[0].norm1, None, stream, None)
-        if not kernels.accepts(normed, stream, run):
+        if not kernels.accepts(normed, stream, run, factors):
             return 0, normed, stream
         closing = run[-1].weights.next_norm.dtype if len(run) == len(self) else None
         factors = None if factors is None else factors[: 2 * len(run)]
