@@ -3,14 +3,15 @@
     python -m tests.null_gpu [--arch 90] [--gpus 1] SCRIPT ARGS...
     python -m tests.null_gpu [--arch 90] [--gpus 1] -m MODULE ARGS...
 
-It shows exceptions, hangs, broken rules of CUDA, peak memory and what the host does. Values read as zero, and the
-device's clock counts launches. So nothing that it shows is a GPU's result.
+It shows exceptions, hangs, broken rules of CUDA, peak memory and what the host does. Values read as zero (but see
+startup/sitecustomize.py), and the device's clock counts launches. So nothing that it shows is a GPU's result.
 """
 
 import ctypes
 import os
 from collections import Counter
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 
@@ -29,6 +30,11 @@ def counts():
     take.restype = ctypes.c_char_p
     lines = (line.split(" ", 1) for line in take().decode().splitlines())
     return Counter({name: int(times) for times, name in lines})
+
+
+def broken_rules():
+    """The rules that any process has broken since the launcher started, outside `breaking_rules`."""
+    return Path(os.environ["NULL_GPU_BROKEN_RULES"]).read_text().splitlines()
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from tests.null_gpu.building import HERE, LIBRARY, driver_folder
+from tests.null_gpu.building import HERE, LIBRARY, ROOT, driver_folder
 
 
 def parse(arguments):
@@ -41,8 +41,9 @@ def environment(archs, scratch):
         "PYTORCH_KERNEL_CACHE_PATH": str(compiled),
     }
     variables.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    for name, first in ("LD_PRELOAD", driver / LIBRARY), ("LD_LIBRARY_PATH", driver), ("PYTHONPATH", HERE.parents[1]):
-        variables[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
+    ahead = {"LD_PRELOAD": [driver / LIBRARY], "LD_LIBRARY_PATH": [driver], "PYTHONPATH": [HERE / "startup", ROOT]}
+    for name, paths in ahead.items():
+        variables[name] = os.pathsep.join(map(str, filter(None, [*paths, os.environ.get(name)])))
     for name in "TRITON_INTERPRET", "CHVIT_DEBUG", "CUDA_VISIBLE_DEVICES":
         variables.pop(name, None)
     return variables

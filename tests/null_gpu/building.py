@@ -9,7 +9,8 @@ import subprocess
 from pathlib import Path
 
 HERE = Path(__file__).parent
-BUILD = HERE.parents[1] / "build" / "null_gpu"
+ROOT = HERE.parents[1]
+BUILD = ROOT / "build" / "null_gpu"
 LIBRARY = "libcuda.so.1"
 
 _TORCH_LIBRARIES = "libtorch_cuda.so", "libc10_cuda.so", "libtorch_python.so", "libcaffe2_nvrtc.so"

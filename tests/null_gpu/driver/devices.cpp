@@ -128,7 +128,7 @@ cudaError_t cudaGetDevice(int* device) {
 
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= device_count()) {
-    return fail(cudaErrorInvalidDevice);
+    return cudaErrorInvalidDevice;
   }
   device_of_thread = device;
   return check_process();

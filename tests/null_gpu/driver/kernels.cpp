@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <unordered_map>
+#include <utility>
 
 #include "null_gpu.h"
 
@@ -34,6 +35,7 @@ struct Library {
 };
 
 thread_local Launch pushed_launch;
+thread_local cudaError_t last_error = cudaSuccess;
 
 std::string demangled(const char* name) {
   char* text = abi::__cxa_demangle(name, nullptr, nullptr, nullptr);
@@ -138,12 +140,22 @@ cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void**
 
 cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**, size_t shared_bytes,
                              cudaStream_t stream) {
-  return start(kernel_of(function), {grid, block, shared_bytes, stream});
+  cudaError_t error = start(kernel_of(function), {grid, block, shared_bytes, stream});
+  if (error != cudaSuccess) {
+    last_error = error;
+  }
+  return error;
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void**) {
-  return start(kernel_of(function), {config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream});
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void** arguments) {
+  return cudaLaunchKernel(function, config->gridDim, config->blockDim, arguments, config->dynamicSmemBytes,
+                          config->stream);
 }
+
+// A launch written with <<< >>> has no result, so its caller asks afterwards.
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+
+cudaError_t cudaPeekAtLastError() { return last_error; }
 
 cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribute, int value) {
   if (attribute == cudaFuncAttributeMaxDynamicSharedMemorySize) {
@@ -200,7 +212,8 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) {
     return as_driver_result(allow_shared_bytes(kernel_of(function), value));
   }
-  return CUDA_SUCCESS;
+  // Triton tries an attribute of later drivers first, and counts on this refusal.
+  return attribute < CU_FUNC_ATTRIBUTE_MAX ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction, int, size_t) {

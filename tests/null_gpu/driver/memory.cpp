@@ -90,7 +90,7 @@ cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   }
   size_t& used = the<Memory>().used_by_device[current_device()];
   if (used + bytes > kDeviceBytes) {
-    return fail(cudaErrorMemoryAllocation);
+    return cudaErrorMemoryAllocation;
   }
   *pointer = mmap(nullptr, bytes + kPageBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   the<Memory>().on_device[static_cast<char*>(*pointer)] = {bytes, current_device()};
@@ -117,7 +117,7 @@ cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
     return error;
   }
   if (posix_memalign(pointer, kPageBytes, bytes)) {
-    return fail(cudaErrorMemoryAllocation);
+    return cudaErrorMemoryAllocation;
   }
   the<Memory>().pinned[static_cast<char*>(*pointer)] = {bytes, current_device()};
   count("pinned allocations");

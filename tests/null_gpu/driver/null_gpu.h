@@ -34,8 +34,6 @@ void count_launch(KernelName kernel);
 void count_replayed(KernelName kernel, long times);
 // Reports the rule, and gives back `error`.
 cudaError_t break_rule(const std::string& rule, cudaError_t error, const std::string& detail = "");
-// Keeps `error` for cudaGetLastError, and gives it back.
-cudaError_t fail(cudaError_t error);
 
 // The two APIs give the same numbers to the errors that occur here.
 inline CUresult as_driver_result(cudaError_t error) { return static_cast<CUresult>(error); }

@@ -17,8 +17,6 @@ struct Counts {
   std::unordered_map<KernelName, long> replayed;
 };
 
-thread_local cudaError_t last_error = cudaSuccess;
-
 std::string as_lines(Counts counts) {
   for (auto [kernel, times] : counts.launched) {
     counts.named["launches"] += times;
@@ -62,13 +60,6 @@ cudaError_t break_rule(const std::string& rule, cudaError_t error, const std::st
   if (const char* path = std::getenv("NULL_GPU_BROKEN_RULES")) {
     std::ofstream(path, std::ios::app) << line << "\n";
   }
-  return fail(error);
-}
-
-cudaError_t fail(cudaError_t error) {
-  if (error != cudaSuccess) {
-    last_error = error;
-  }
   return error;
 }
 
@@ -83,10 +74,6 @@ extern "C" const char* null_gpu_take_counts() {
   lines = as_lines(std::exchange(the<Counts>(), {}));
   return lines.c_str();
 }
-
-cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
-
-cudaError_t cudaPeekAtLastError() { return last_error; }
 
 const char* cudaGetErrorString(cudaError_t error) {
   switch (error) {

@@ -76,7 +76,7 @@ cudaError_t enqueue(KernelName work, cudaStream_t stream) {
   if (is_capturing(stream)) {
     capture()->streams[stream][stream]++;
     the<Queues>().graphs[capture()->graph][work]++;
-    return capture()->spoilt ? fail(cudaErrorStreamCaptureInvalidated) : cudaSuccess;
+    return capture()->spoilt ? cudaErrorStreamCaptureInvalidated : cudaSuccess;
   }
   // CUDA runs such work once, without a word, and no replay does.
   if (capture()) {
@@ -217,11 +217,11 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   Lock lock;
   *graph = nullptr;
   if (!capture() || capture()->origin != stream) {
-    return fail(cudaErrorIllegalState);
+    return cudaErrorIllegalState;
   }
   Capture ended = *std::exchange(capture(), std::nullopt);
   if (ended.spoilt) {
-    return fail(cudaErrorStreamCaptureInvalidated);
+    return cudaErrorStreamCaptureInvalidated;
   }
   if (!all_joined(ended)) {
     return break_rule("a capture ends before a stream has joined it again", cudaErrorStreamCaptureUnjoined);
