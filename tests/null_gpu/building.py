@@ -14,7 +14,7 @@ BUILD = ROOT / "build" / "null_gpu"
 LIBRARY = "libcuda.so.1"
 
 _TORCH_LIBRARIES = "libtorch_cuda.so", "libc10_cuda.so", "libtorch_python.so", "libcaffe2_nvrtc.so"
-_NEEDS_A_DEVICE = re.compile(r"(__cuda|cuda|cublas|cudnn(Backend|BatchNorm)|cu(?!File)[A-Z])(?!.*GetVersion)")
+_NEEDS_A_DEVICE = re.compile(r"(__cuda|cuda|cublas|cudnnBackend|nccl(?!Get.*Error)|cu(?!File)[A-Z])(?!.*GetVersion)")
 
 
 def versions():

@@ -12,11 +12,12 @@ namespace {
 // PyTorch keeps a handle for each thread, and sets its stream before each call.
 thread_local cudaStream_t stream_of_thread;
 
-cudnnStatus_t execute() {
+}  // namespace
+
+int run_cudnn() {
   return enqueue("cuDNN", stream_of_thread) == cudaSuccess ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_EXECUTION_FAILED;
 }
 
-}  // namespace
 }  // namespace null_gpu
 
 using namespace null_gpu;
@@ -61,5 +62,5 @@ cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t, cudnnBackendAtt
 }
 
 cudnnStatus_t cudnnBackendExecute(cudnnHandle_t, cudnnBackendDescriptor_t, cudnnBackendDescriptor_t) {
-  return execute();
+  return static_cast<cudnnStatus_t>(run_cudnn());
 }

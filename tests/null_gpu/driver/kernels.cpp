@@ -169,8 +169,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   attributes->maxThreadsPerBlock = kMaxThreadsPerBlock;
   attributes->numRegs = kRegistersPerThread;
   attributes->maxDynamicSharedSizeBytes = kDefaultSharedBytes;
-  attributes->ptxVersion = architecture(current_device());
-  attributes->binaryVersion = architecture(current_device());
+  // PyTorch ships no code for sm_89, which runs that of sm_86. CUB refuses a version that it was not built for.
+  attributes->binaryVersion = architecture(current_device()) == 89 ? 86 : architecture(current_device());
+  attributes->ptxVersion = attributes->binaryVersion;
   return cudaSuccess;
 }
 

@@ -1,4 +1,4 @@
-// A stand-in for CUDA's driver, its runtime, cuBLAS and cuDNN. Preloaded, it lets the CUDA build of PyTorch and
+// A stand-in for CUDA's driver, its runtime, cuBLAS, cuDNN and NCCL. Preloaded, it lets the CUDA build of PyTorch and
 // Triton's launcher run their host code. Kernels do nothing; what the host asks for is counted and held to CUDA's rules.
 #pragma once
 
@@ -66,5 +66,10 @@ bool is_capturing(cudaStream_t stream);
 bool any_capture();
 // Reports the rule and spoils the captures under way, as CUDA does.
 cudaError_t break_capture(const std::string& rule, cudaError_t error = cudaErrorStreamCaptureUnsupported);
+
+// cudnn.cpp
+
+// One launch on the stream of this thread's handle. It gives cuDNN's status.
+int run_cudnn();
 
 }  // namespace null_gpu
