@@ -48,6 +48,4 @@ def command(*words):
 
 def assert_triton_ran(backends):
     """`backends` is what `recording` gives, or the entry of that name in a run's record."""
-    with_triton = backends.keys() - {"linear"}  # A lone product is always left to the library.
-    assert with_triton
-    assert {op: set(backends[op]) for op in with_triton} == {op: {"triton"} for op in with_triton}
+    assert backends and all(set(names) == {"triton"} for names in backends.values()), backends
