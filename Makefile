@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 OUT ?= build/gpu
-CARDS ?= 90,90,80,86,89,100,120
+CARDS ?= 90,80,80,86,89,100,120
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-null-gpu lint bench gpu

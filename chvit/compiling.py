@@ -3,6 +3,7 @@
 import itertools
 import logging
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -27,6 +28,8 @@ class Compiled:
     def __init__(self, function: Callable[..., Any], active: bool, what: str, varying: bool = False) -> None:
         self.active, self._function, self._what, self._varying = active, function, what, varying
         if active:
+            # torch 2.11 says this of every softmax over a few classes, and asks the user to report it.
+            warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
             # Dynamo counts recompilations and remembers shapes per code object, so each instance gets its own.
             code = _call.__code__.replace(co_name=f"call_{next(_numbers)}")
             self._compiled = torch.compile(types.FunctionType(code, globals()), fullgraph=True)

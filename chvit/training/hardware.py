@@ -1,6 +1,7 @@
 """Devices, processes and loggers, through Lightning Fabric."""
 
 import importlib
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,8 @@ def loader_workers(config: RunConfig, device: torch.device) -> int:
 def make_fabric(config: RunConfig) -> Any:
     """A Fabric that has not been launched. It starts the processes; `Step` does the rest."""
     lightning = require("lightning.fabric", "train")
+    for package in "fabric", "pytorch":
+        logging.getLogger(f"lightning.{package}.utilities.rank_zero").addFilter(_is_not_about_tf32)
     accelerator, (devices, nodes) = device_type(config.accelerator), topology(config)
     for option, given, actual in (("--devices", config.devices, devices), ("--nodes", config.nodes, nodes)):
         if given not in (None, actual):
@@ -68,6 +71,11 @@ def make_fabric(config: RunConfig) -> Any:
         precision="32-true",
         plugins=plugins,
     )
+
+
+def _is_not_about_tf32(record: logging.LogRecord) -> bool:
+    """Lightning advises TF32 on every recent GPU. A run takes bfloat16 there, unless it was asked for float32."""
+    return "set_float32_matmul_precision" not in record.getMessage()
 
 
 def make_logger(config: RunConfig, folder: Path) -> Any:

@@ -22,5 +22,5 @@ def counting_steps():
 
 
 def assert_replayed(steps):
-    assert steps
-    assert [(step["replays"], step["captures"], step["waits"]) for step in steps] == [(1, 0, 0)] * len(steps)
+    seen = [{name: step[name] for name in ("replays", "captures", "waits")} for step in steps]
+    assert seen and all(step == {"replays": 1, "captures": 0, "waits": 0} for step in seen), seen

@@ -3,13 +3,19 @@
 Compiling twelve blocks takes a minute. So `train` and `embed` compile, and the others only with CHVIT_COMPILE_ALL=1.
 """
 
+import importlib
 import json
+import logging
+from functools import partial
 
 import numpy as np
 import pytest
 import tifffile
+import torch
 
 from chvit.cli.app import app
+from chvit.training.config import RunConfig
+from chvit.training.hardware import make_fabric
 from chvit_kernels.backends import recording
 from tests import null_gpu
 from tests.data.plates import make_blobs, read_table, write_table
@@ -21,6 +27,7 @@ pytestmark = pytest.mark.null_gpu
 
 ROWS, CHANNELS, SIDE = 160, 3, 64
 MAYBE_COMPILED = () if EVERYTHING else ("--no-compile",)
+SMALL = "--model-args", "embed_dim=384", "--model-args", "num_heads=6"  # It shares the default model's kernels.
 SHORT = "--epochs", 1, "--batch-size", 16
 
 
@@ -55,7 +62,7 @@ def run_of(*words, out):
 
 
 @pytest.mark.oldest_torch
-def test_train_compiles_captures_and_replays_twelve_blocks_by_default(folder, plate):
+def test_train_compiles_captures_and_replays_twelve_blocks_by_default(folder, plate, recwarn):
     step, counted = run_of("train", plate, "--epochs", 2, out=folder / "run")
     assert step.items() >= {"compiled": True, "captured": True, "pixels": "raw"}.items()
     assert_triton_ran(step["backends"])
@@ -63,6 +70,17 @@ def test_train_compiles_captures_and_replays_twelve_blocks_by_default(folder, pl
     # The last block computes CLS alone, with a kernel of its own.
     assert counted[-1]["replayed: attention_forward"] + counted[-1]["replayed: cls_forward"] == 12
     assert any(name.startswith("replayed: triton_") for name in counted[-1]), "no kernel of Inductor's"
+    assert [str(warning.message) for warning in recwarn if "softmax" in str(warning.message)] == []
+
+
+def test_lightning_gives_no_advice_that_a_user_cannot_take(caplog, monkeypatch):
+    accelerator = importlib.import_module("lightning.fabric.accelerators.cuda")
+    accelerator._check_cuda_matmul_precision.cache_clear()  # It gives it once in a process.
+    monkeypatch.setattr(logging.getLogger("lightning"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("lightning.fabric"), "handlers", [caplog.handler])
+    with caplog.at_level(logging.INFO):
+        make_fabric(RunConfig()).launch()
+    assert "Tensor Cores" not in caplog.text
 
 
 RUNS = {
@@ -73,7 +91,7 @@ RUNS = {
     "vit": ("train", "--model", "hcs_vit_small", "--rotations", "any", "--clip-grad", 1),
     "fan": ("train", "--model", "hcs_fan_small_12_p16_224"),
     "resnet": ("train", "--model", "resnet18", "--precision", "fp32"),
-    "hierarchical": ("train", "--model", "hierarchical_transformer"),
+    "hierarchical": ("train", "--model", "hierarchical_transformer", *(() if EVERYTHING else SMALL)),
 }
 
 
@@ -91,7 +109,7 @@ def test_a_run_whose_shapes_vary_does_not_wait(plate, tmp_path):
 
 
 def test_a_multivit_says_why_it_is_not_replayed(plate, tmp_path, caplog):
-    step, _ = run_of("train", plate, "--model", "hcs_multivit_small", *SHORT, out=tmp_path)
+    step, _ = run_of("train", plate, "--model", "hcs_multivit_small", "--channels", "0,1", *SHORT, out=tmp_path)
     assert_triton_ran(step["backends"])
     (reason,) = (message for message in caplog.messages if "runs without" in message)
     assert "deals the images out" in reason and not step["captured"]
@@ -150,7 +168,9 @@ def test_doctor(capsys):
     assert report["ok"] and report["device"].startswith("Null GPU")
 
 
-def test_demo(tmp_path, capsys):
+def test_demo(tmp_path, capsys, monkeypatch):
+    if not EVERYTHING:  # It has no --no-compile, so it is traced, and Inductor is left out.
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     command("demo", "--out", tmp_path, "--steps", 2)
     assert "Triton kernels on the GPU" in capsys.readouterr().out
     assert null_gpu.counts()["launch: attention_forward"]

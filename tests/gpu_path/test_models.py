@@ -74,13 +74,13 @@ def test_a_model_trains_and_infers(name, arch, dtype):
 
 
 @pytest.mark.oldest_torch
-@pytest.mark.parametrize("name", ["hcs_channelvit_small", "hcs_vit_small", "hcs_multivit_small", "resnet18"])
+@pytest.mark.parametrize("name", ["hcs_channelvit_base", "hcs_vit_base", "hcs_multivit_base", "resnet18"])
 def test_data_parallel_on_two_cards(name):
-    first, second = cards(90)[:2]
+    first, second = cards(80)[:2]
     model, images = build(name, first), torch.empty(2 * IMAGES, CHANNELS, SIDE, SIDE, device=first)
     devices = []
     model.register_forward_hook(lambda _, __, out: devices.append(out.device))
-    with torch.autocast("cuda", torch.bfloat16):
+    with torch.autocast("cuda", torch.float16):
         out = nn.DataParallel(model, [first, second])(images)
     out.sum().backward()
     assert set(devices) == {first, second} and (len(out), out.device) == (2 * IMAGES, first)
