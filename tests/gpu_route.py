@@ -32,10 +32,13 @@ def favouring(winner):
 
 @contextmanager
 def without_falling_back(caplog):
-    """Fails if the chooser drops a backend, or if work runs without the compiler or the graph that it was meant for."""
+    """Fails if the chooser drops a backend, or if work runs without the compiler or the graph that it was meant for.
+
+    It yields the list of all warnings.
+    """
     with warnings.catch_warnings(record=True) as caught, caplog.at_level(logging.WARNING, "chvit"):
         warnings.filterwarnings("always", "chvit dropped")
-        yield
+        yield caught
     said = [str(warning.message) for warning in caught] + [record.getMessage() for record in caplog.get_records("call")]
     if fallen := [message for message in said if "chvit dropped" in message or "runs without" in message]:
         pytest.fail("\n".join(fallen))

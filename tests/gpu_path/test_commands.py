@@ -62,7 +62,7 @@ def run_of(*words, out):
 
 
 @pytest.mark.oldest_torch
-def test_train_compiles_captures_and_replays_twelve_blocks_by_default(folder, plate, recwarn):
+def test_train_compiles_captures_and_replays_twelve_blocks_by_default(folder, plate, warned):
     step, counted = run_of("train", plate, "--epochs", 2, out=folder / "run")
     assert step.items() >= {"compiled": True, "captured": True, "pixels": "raw"}.items()
     assert_triton_ran(step["backends"])
@@ -70,7 +70,7 @@ def test_train_compiles_captures_and_replays_twelve_blocks_by_default(folder, pl
     # The last block computes CLS alone, with a kernel of its own.
     assert counted[-1]["replayed: attention_forward"] + counted[-1]["replayed: cls_forward"] == 12
     assert any(name.startswith("replayed: triton_") for name in counted[-1]), "no kernel of Inductor's"
-    assert [str(warning.message) for warning in recwarn if "softmax" in str(warning.message)] == []
+    assert [str(warning.message) for warning in warned if "softmax" in str(warning.message)] == []
 
 
 def test_lightning_gives_no_advice_that_a_user_cannot_take(caplog, monkeypatch):
