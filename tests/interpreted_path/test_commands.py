@@ -17,7 +17,7 @@ pytestmark = pytest.mark.kernel
 
 NARROW = "--model-args", "embed_dim=16", "--model-args", "num_heads=1"
 PLAIN = "--precision", "fp32", "--no-compile"
-TWO_STEPS = "--epochs", 1, "--batch-size", 2, "--val-fraction", 0, "--lr", 1e-3, "--warmup-epochs", 0, *NARROW, *PLAIN
+TWO_STEPS = "--epochs", 1, "--batch-size", 1, "--val-fraction", 0, "--lr", 1e-3, "--warmup-epochs", 0, *NARROW, *PLAIN
 
 
 def on_both(*words, out):
@@ -57,7 +57,7 @@ def _number_or_text(cell):
 
 @needs_real_files
 def test_train_learns_the_real_cells_and_ends_with_the_references_weights(tmp_path):
-    """G1 against G2, in cells that are binned to 8 x 8 pixels: the interpreter has time for a few hundred of those."""
+    """G1 against G2, in cells that are binned to 8 x 8 pixels: the interpreter has time for 200 of those."""
     cells = np.load(REAL / "cell_cycle" / "cells.npz")
     images, phases = cells["images"].reshape(-1, 3, 8, 5, 8, 5).mean((3, 5)).astype(np.uint16), cells["phases"]
     rows = []
@@ -78,7 +78,7 @@ def test_train_learns_the_real_cells_and_ends_with_the_references_weights(tmp_pa
 
 @pytest.fixture
 def plate(tmp_path):
-    return make_plate(tmp_path, rows=4, size=8)[1]
+    return make_plate(tmp_path, rows=2, size=8)[1]
 
 
 DINO = "--local-crops", 1, "--prototypes", 8, "--head-width", 8, "--bottleneck", 4, "--freeze-epochs", 0
@@ -91,7 +91,7 @@ def test_pretrain(plate, tmp_path, method):
 
 
 def test_a_segmenter_trains_and_maps(tmp_path):
-    _, blobs = make_blobs(tmp_path, [(32, 32)] * 4)
+    _, blobs = make_blobs(tmp_path, [(32, 32)] * 2)
     words = "--binary-masks", "--patch-size", 16, *TWO_STEPS
     run, reference = on_both("train", blobs, *words, out=tmp_path / "run")
     assert_same_weights(run, reference)
@@ -118,7 +118,8 @@ def test_eval(trained, plate, tmp_path):
     assert ours == reference
 
 
-def test_probe(trained, plate, tmp_path):
+def test_probe(trained, tmp_path):
+    _, plate = make_plate(tmp_path / "larger", rows=8, size=8)  # It divides by the deviation of half of these.
     words = "--val-fraction", 0.5, "--neighbours", 1, "--epochs", 5, "--precision", "fp32"
     assert_same_weights(*on_both("probe", trained, plate, *words, out=tmp_path / "probe"))
 
