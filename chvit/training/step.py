@@ -86,9 +86,9 @@ class Step:
         self._recorder = capture.recorder_for(device) if cuda_graph and not varying else None
         self._on_stream = nullcontext if self._recorder is None else self._recorder.on_stream
         if ranks > 1:
+            # Given `device_ids`, DDP would move every input to the device, with the lengths that must stay on the host.
             with self._on_stream():
-                ids = [device.index] if device.type == "cuda" else None
-                self._module = DistributedDataParallel(self._module, ids, gradient_as_bucket_view=True)
+                self._module = DistributedDataParallel(self._module, gradient_as_bucket_view=True)
         # AdamW takes its weight decay as a Python number, which a graph would freeze; so decay is a factor here.
         self._rates: list[Tensor] = []
         self._shrinks: list[Tensor] = []

@@ -16,6 +16,7 @@ import torch
 from chvit.cli.app import app
 from chvit.training.config import RunConfig
 from chvit.training.hardware import make_fabric
+from chvit.training.step import Step
 from chvit_kernels.backends import recording
 from tests import null_gpu
 from tests.data.plates import make_blobs, read_table, write_table
@@ -106,6 +107,20 @@ def test_a_run_whose_shapes_vary_does_not_wait(plate, tmp_path):
     step, counted = run_of("train", plate, "--hcs", "sample", *SHORT, *MAYBE_COMPILED, out=tmp_path)
     assert (step["compiled"], step["captured"]) == (EVERYTHING, False)
     assert counted[-1]["launches"] and not counted[-1]["waits"]
+
+
+@pytest.mark.oldest_torch
+def test_a_step_under_ddp_is_replayed_with_its_reductions(plate, tmp_path, monkeypatch):
+    """One process plays both ranks. DDP compares their shapes on the device, where they read as zero."""
+    monkeypatch.setattr("torch.nn.parallel.distributed._verify_param_shape_across_processes", lambda *_: None)
+    monkeypatch.setattr("chvit.training.loop.Step", lambda *args, **given: Step(*args, **given | {"ranks": 2}))
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        step, counted = run_of("train", plate, *SHORT, "--repeats", 2, *MAYBE_COMPILED, out=tmp_path)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert step["captured"] and counted[-1]["replayed: NCCL"]
+    assert_replayed(counted[12:])
 
 
 def test_a_multivit_says_why_it_is_not_replayed(plate, tmp_path, caplog):
