@@ -11,7 +11,7 @@ class NotAsLabelled(RuntimeError):
 
 
 def surely_compiled(
-    function: Callable[..., Any], dynamic: bool | None = False, mode: str | None = None
+    function: Callable[..., Any], dynamic: bool | None = False, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`function` as one graph, by default of static shapes. A call that Dynamo leaves to Python raises."""
 
@@ -20,5 +20,5 @@ def surely_compiled(
             raise NotAsLabelled("this peer is listed as compiled, and it ran eagerly")
         return function(*args, **keywords)
 
-    torch.compiler.reset()  # All peers share the code of `guarded`, and would share its limit on recompilations.
-    return torch.compile(guarded, fullgraph=True, dynamic=dynamic, mode=mode)
+    torch._dynamo.reset_code(guarded.__code__)  # All peers share this code, and would share its limit on recompiling.
+    return torch.compile(guarded, fullgraph=True, dynamic=dynamic, options=options)

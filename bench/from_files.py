@@ -1,26 +1,30 @@
-"""`chvit train` on files of `jump16`'s size: 30 steps, compiled and captured, whose losses must be those of eager."""
+"""The ladder's row for `chvit train` itself: the command line on TIFF files, whose losses must be those of eager."""
 
 import contextlib
 import csv
 import json
-import logging
 import math
+import runpy
+import shlex
+import statistics
+import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
-import harness
 import numpy as np
-from harness import DEVICE, ON_GPU, Report, Row
-from ladder import DROP_PATH, verify
-from workloads import WORKLOADS, Workload
+from harness import NULL_GPU, ON_GPU, Row, Timing
+from ladder import DROP_PATH, Bench, Setup
+from workloads import Workload
 
-from chvit import training
 from chvit.data.tables.writers import write_csv
 from chvit.errors import require
 
 _MOST_BATCHES = 8  # on disk; a longer epoch draws each file several times
 _LOSS_TOLERANCE = 0.02 if ON_GPU else 1e-3
+_SUM_OF_RATES = 6e-4  # A run of any length learns about as much, and is still learning at its end.
 
 
 def _batches(steps: int) -> int:
@@ -41,23 +45,36 @@ def files(w: Workload, steps: int) -> Iterator[Path]:
         yield Path(folder, "manifest.csv")
 
 
-def train(
-    manifest: Path, w: Workload, steps: int, epochs: int, compiled: bool, captured: bool, balanced: bool = True
-) -> list[dict[str, float]]:
-    """Run the command's function, with its default augmentation, and verify how its step ran. Returns each epoch's
-    metrics."""
+def train(manifest: Path, w: Workload, setup: Setup, steps: int, epochs: int) -> list[dict[str, float]]:
+    """Run the command, with its default augmentation, and verify how its step ran. Returns each epoch's metrics."""
     run = manifest.with_name("run")
-    # A GPU's defaults are what is under test, so an option is given only where it differs from them.
-    switches: Row = {name: on for name, on in (("compile", compiled), ("cuda_graph", captured)) if on != ON_GPU}
-    training.train(
-        manifest, run, overwrite=True, model="hcs_channelvit_small", patch_size=w.patch, img_size=w.side,
-        model_args={"embed_dim": w.dim, "depth": w.depth, "num_heads": w.heads}, drop_path=DROP_PATH, lr=2e-5,
-        hcs="balanced" if balanced else "none", batch_size=w.batch, epochs=epochs, repeats=steps // _batches(steps),
-        val_fraction=0, cache_dir=str(manifest.with_name("cache")), accelerator=DEVICE.type, **switches,
-    )  # fmt: skip
-    verify(json.loads((run / "run.json").read_text())["step"], compiled=compiled, captured=captured)
+    flags = {
+        "out": run, "cache-dir": manifest.with_name("cache"), "patch-size": w.patch, "img-size": w.side,
+        "drop-path": DROP_PATH, "batch-size": w.batch, "epochs": epochs, "repeats": steps // _batches(steps),
+        "lr": _SUM_OF_RATES / (steps * epochs), "min-lr": 0, "val-fraction": 0,
+    }  # fmt: skip
+    words = ["chvit", "train", str(manifest), "--overwrite", *(f"--{flag}={value}" for flag, value in flags.items())]
+    words += [f"--model-args={size}" for size in (f"embed_dim={w.dim}", f"depth={w.depth}", f"num_heads={w.heads}")]
+    # The defaults are what is under test, so these are given only where the row differs from them.
+    words += [] if setup.hcs else ["--hcs=none"]
+    for flag, on in ("compile", setup.compiled), ("cuda-graph", setup.captured):
+        words += [] if on == ON_GPU else [f"--{flag}" if on else f"--no-{flag}"]
+    _run_here(words)
+    step = json.loads((run / "run.json").read_text())["step"]
+    setup.verify(step["compiled"], step["captured"])
     with (run / "metrics.csv").open(newline="") as file:
         return [{name: float(value) for name, value in row.items() if value} for row in csv.DictReader(file)]
+
+
+def _run_here(words: list[str]) -> None:
+    """As `python -m` runs it, but in this process, which waits for its turn when the command has compiled."""
+    print(shlex.join(words), file=sys.stderr)
+    try:
+        with mock.patch.object(sys, "argv", words):
+            runpy.run_module(words[0], run_name="__main__")
+    except SystemExit as end:
+        if end.code:
+            raise RuntimeError(f"{' '.join(words[:2])} ended with status {end.code}") from None
 
 
 def check_losses(compiled: list[float], eager: list[float]) -> None:
@@ -67,22 +84,17 @@ def check_losses(compiled: list[float], eager: list[float]) -> None:
         raise ArithmeticError(f"the compiled step's losses are {compiled}, and eager's are {eager}")
 
 
-def main() -> None:
-    options = harness.parser(__doc__).parse_args()
-    harness.choose_compiler(options.toy)
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("chvit").setLevel(logging.INFO)  # for the line that names the backends
-    workload = WORKLOADS["jump16"].sized(options.toy or not ON_GPU)
-    note = "Three epochs of ten steps." + ("" if ON_GPU else " No GPU: a toy model, compiled and not captured.")
-    report, losses = Report("from_files", options.out, note), []
-    with files(workload, 10) as manifest:
-        for name, fast in ("compiled", True), ("eager", False):
-            epochs = train(manifest, workload, 10, 3, compiled=fast, captured=fast and ON_GPU)
-            losses.append([epoch["train_loss"] for epoch in epochs])
-            report.add({"step": name} | {f"loss {index}": loss for index, loss in enumerate(losses[-1], 1)})
-    report.finish()
-    check_losses(*losses)
-
-
-if __name__ == "__main__":
-    main()
+def measure(w: Workload, setup: Setup, toy: bool) -> Row:
+    """The command on the work of rung 5. The first epoch, which compiles, does not count."""
+    if not setup.hcs:
+        w = replace(w, channels=len(Bench(w).draws[0]))
+    # Long epochs on a GPU, so that the batches read ahead during a checkpoint are a small share of one.
+    steps, epochs = (4, 3) if toy or NULL_GPU else (200, 3) if ON_GPU else (8, 4)
+    with files(w, steps) as manifest:
+        history = train(manifest, w, setup, steps, epochs)
+        if setup.compiled:
+            eager = train(manifest, w, replace(setup, compiled=False, trainer=False), steps, epochs)
+            if not NULL_GPU:
+                check_losses(*([epoch["train_loss"] for epoch in run] for run in (history, eager)))
+    timing = Timing.of([1e3 * w.batch / epoch["images_per_second"] for epoch in history[1:]])
+    return timing.per_batch(w.batch) | {"data wait": statistics.mean(epoch["data_wait"] for epoch in history[1:])}

@@ -19,9 +19,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import ladder_row
 from gpu_jobs import ROOT, Job, Wave, run_part
 from gpu_results import Results
-from harness import DEVICE, ON_GPU
+from harness import DEVICE, NULL_GPU, ON_GPU
+from ladder import RUNGS, absent
 
 from chvit_kernels import tiles
 
@@ -31,14 +33,14 @@ SCRIPTS = ("train_step", "attn_seq_len", "scale_attn", "patch_embed", "layer_nor
 BENCHES = (*SCRIPTS, "profile")
 HEADLINE = "tests/tools/test_headline_shapes.py"
 LARGE = "2_to_the_31 or fit_with_checkpointing"  # the tests that take up to 60 GB
-JUMP16 = ("--workloads", "jump16", "--modes", "training")
 
 
 class Schedule:
-    """The jobs of each part. `scratch` takes what is not a result."""
+    """The jobs of each part. `scratch` takes what is not a result, and `patience` scales the timed rows' limits."""
 
-    def __init__(self, toy: bool, scratch: Path) -> None:
-        self.toy, self.scratch = toy, scratch
+    def __init__(self, toy: bool, scratch: Path, patience: float = 1.0) -> None:
+        self.toy, self.scratch, self.patience = toy, scratch, patience
+        self.rehearses = toy or NULL_GPU
 
     def waves(self, stage: str) -> list[Wave]:
         name, _, only = stage.partition(":")
@@ -49,18 +51,11 @@ class Schedule:
         return getattr(self, name)()
 
     def first(self) -> list[Wave]:
-        # Everything compiles side by side, into the caches on disk. The ladder then has the GPU to itself.
-        compiled = ["--compile"] if self.toy else []
-        warm = [*JUMP16, *compiled, "--rounds", "1", "--out", str(self.scratch / "warm"), "--rows"]
-        lanes = [
-            [self.extension(), self.pytest("headline", [HEADLINE], runs=True)],
-            [self.script("train", "from_files")],
-            [self.script("compile-rung-4", "train_step", *warm, "4 compiled")],
-            [self.script("compile-rung-5", "train_step", *warm, "5 chvit")],
-        ]
-        rows = ["--rows", "1 official", "2 bfloat16", "3 SDPA", "4 compiled", "5 chvit", "from files"]
-        ladder = self.script("jump16", "train_step", *JUMP16, *compiled, *rows, "--seconds", "{seconds}", margin=30)
-        return [Wave(230, self.shared(lanes)), Wave(160, [[ladder]])]
+        names = [name for name, setup in RUNGS.items() if not absent(setup, compiles=False)]
+        labels = [ladder_row.Label("jump16", "training", name) for name in names]
+        materialised, others = ladder_row.waves(labels, ["--toy"] * self.toy, self.patience)
+        checks = self.shared([[self.extension(), self.pytest("headline", [HEADLINE], runs=not NULL_GPU)]])
+        return [materialised, others._replace(lanes=[*others.lanes, *checks])]
 
     def tune(self) -> list[Wave]:
         return [Wave(240, [[self.tiles("")]]), Wave(150, [[self.bench("attn_seq_len")]])]
@@ -96,7 +91,7 @@ class Schedule:
         lanes = []
         for tool in "memcheck", "racecheck":
             job = self.pytest(f"sanitize-{tool}", [*tests_marked("sanitize"), "-m", "sanitize"])
-            if ON_GPU:
+            if ON_GPU and not NULL_GPU:
                 sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
                 command = [*sanitizer, "--target-processes=application-only", *job.command]
                 # Without the caching allocator, the bounds that memcheck sees are those of each tensor.
@@ -106,7 +101,7 @@ class Schedule:
 
     def extension(self) -> Job:
         folders = ["--build-lib", str(self.scratch / "lib"), "--build-temp", str(self.scratch / "temp")]
-        command = [sys.executable, "setup.py", "build_ext", *(folders if self.toy else ["--inplace"])]
+        command = [sys.executable, "setup.py", "build_ext", *(folders if self.rehearses else ["--inplace"])]
         environment = {"CHVIT_BUILD_CUDA": "1", "CHVIT_CUDA_ARCHS": str(tiles.arch_of(DEVICE))}
         return Job("build", command, environment, _lacks("nvcc"))
 
@@ -119,7 +114,7 @@ class Schedule:
             return self.script(name, "train_step", "--profile", "--workloads", "jump16")
         if name == "train_step":  # `first` has the headline; the other workloads go before its variants.
             workloads = ["--workloads", "so2sat", "camelyon", "jump8", "jump16"]
-            return self.script(name, name, *workloads, "--seconds", "{seconds}", margin=60)
+            return self.script(name, name, *workloads, "--seconds", "{seconds}", margin=12)
         return self.script(name, name)
 
     def script(self, name: str, script: str, *arguments: str, margin: float = 0) -> Job:
@@ -127,9 +122,10 @@ class Schedule:
         return Job(name, [sys.executable, f"bench/{script}.py", "--out", "{out}", *sizes, *arguments], margin=margin)
 
     def pytest(self, name: str, arguments: list[str], workers: int = 0, runs: bool = False) -> Job:
-        """A rehearsal only collects the tests, unless the job `runs` them: on a CPU they are `make test`'s work."""
+        """A rehearsal only collects the tests, unless the job `runs` them. On a CPU they are `make test`'s work, and
+        the null GPU has no values to check."""
         command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-rfEs", *arguments]
-        if self.toy and not runs:
+        if self.rehearses and not runs:
             return Job(name, [*command, "--collect-only"])
         parallel = workers and ON_GPU and importlib.util.find_spec("xdist")
         return Job(name, [*command, *(["-n", str(workers)] if parallel else [])])
@@ -168,7 +164,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as work, tempfile.TemporaryDirectory() as scratch:
         results, started = Results(options.out, Path(work), options.toy), STARTED
         for stage in stages:
-            waves = Schedule(options.toy, Path(scratch)).waves(stage)
+            waves = Schedule(options.toy, Path(scratch), options.seconds / SECONDS).waves(stage)
             results.expect([job for wave in waves for lane in wave.lanes for job in lane])
             try:
                 run_part(waves, started + options.seconds, Path(work), results.add)

@@ -3,12 +3,15 @@
 import io
 import json
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
 import harness
+import ladder_ratios
+import ladder_row
 from gpu_jobs import Job
-from harness import DEVICE, Row
+from harness import DEVICE, NULL_GPU, Row
 
 from chvit.files import atomic_write
 from chvit_kernels import tiles
@@ -18,13 +21,20 @@ class Results:
     """`work` has a folder per job. The three files in `out` are replaced, whole, after every job."""
 
     def __init__(self, out: Path, work: Path, toy: bool) -> None:
-        self.out, self.work, self.toy, self.failed = out, work, toy, False
+        self.out, self.work, self.failed = out, work, False
+        self.caveat = harness.NULL_NOTE if NULL_GPU else "A rehearsal at toy sizes: its figures mean nothing." * toy
         self.archive, self.record = out / "results.tar.gz", work / "jobs.json"
         out.mkdir(parents=True, exist_ok=True)
         if self.archive.exists():  # Parts that ran earlier stay on the page.
             with tarfile.open(self.archive) as archive:
                 archive.extractall(work, filter="data")
         self.jobs: dict[str, Row] = json.loads(self.record.read_text()) if self.record.exists() else {}
+        self.title, stamp = f"{'Rehearsal: ' * bool(self.caveat)}{harness.machine()['device']}", work / "title.txt"
+        if stamp.exists() and stamp.read_text() != self.title:
+            sys.exit(
+                f"{out} holds the results of {stamp.read_text()!r}, and this is {self.title!r}; name another --out"
+            )
+        stamp.write_text(self.title)
 
     def expect(self, jobs: list[Job]) -> None:
         """Drop these jobs' earlier results. If the run is killed, the page says which it did not finish."""
@@ -34,6 +44,7 @@ class Results:
         self.save()
 
     def add(self, job: Job, result: str, seconds: float) -> None:
+        result = "rehearsed" if NULL_GPU and result == "passed" else result
         self.jobs[job.name] = {"job": job.name, "result": result, "seconds": round(seconds)}
         self.save()
         print(f"{job.name}: {result}", flush=True)
@@ -64,13 +75,14 @@ class Results:
         reports = [(job, report) for job, report in found if "targets" in report]
         targets = [{"job": job} | target for job, report in reports for target in report["targets"]]
         skipped = [f"- {job}: {what}: {why}" for job, report in reports for what, why in report["skipped"].items()]
-        machine = harness.machine()
+        rows = [row for job in self.jobs for row in ladder_row.saved(self.work / job)]
+        targets = [{"job": "the ladder"} | target for target in ladder_ratios.targets(rows)] + targets
         parts = [
-            f"# {machine['device']}",
-            ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
-            "A rehearsal at toy sizes: its figures mean nothing." if self.toy else "",
+            f"# {self.title}",
+            self.caveat,
+            ", ".join(f"{name} {version}" for name, version in harness.machine()["versions"].items()),
+            *(harness.markdown(table) for table in (targets, ladder_ratios.compared(rows)) if table),
             harness.markdown(list(self.jobs.values())),
-            harness.markdown(targets) if targets else "",
             "Not run:\n" + "\n".join(skipped) if skipped else "",
         ]
         return "\n\n".join(filter(None, parts)) + "\n"

@@ -24,6 +24,9 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 Row = dict[str, Any]
+# The tests' stand-in for a GPU runs all of the host's code and no kernel, so every value reads as zero.
+NULL_GPU = ON_GPU and torch.cuda.get_device_name().startswith("Null")
+NULL_NOTE = "A rehearsal on the null GPU: no kernel ran, no value was checked, and its figures mean nothing."
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -31,13 +34,6 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     options.add_argument("--out", type=Path, default=Path("build/bench"), help="folder for the JSON and the plot")
     options.add_argument("--toy", action="store_true", help="tiny sizes, to rehearse the script")
     return options
-
-
-def choose_compiler(toy: bool) -> None:
-    """A rehearsal may name another backend of torch.compile in CHVIT_TOY_COMPILER, as "eager", to save the minutes
-    that Inductor takes on a CPU."""
-    if toy and (backend := os.environ.get("CHVIT_TOY_COMPILER")):
-        torch.compiler.set_stance(force_backend=backend)
 
 
 def machine() -> dict[str, Any]:
@@ -48,7 +44,8 @@ def machine() -> dict[str, Any]:
         except importlib.metadata.PackageNotFoundError:
             versions[package] = "not installed"
     name = torch.cuda.get_device_name() if ON_GPU else f"{_processor()}, {torch.get_num_threads()} threads"
-    return {"device": name, "gpu": ON_GPU, "versions": versions, "command": " ".join(["python", *sys.argv])}
+    command = " ".join(["python", *sys.argv])
+    return {"device": name, "gpu": ON_GPU and not NULL_GPU, "versions": versions, "command": command}
 
 
 def _processor() -> str:
@@ -69,6 +66,9 @@ class Timing:
     def of(cls, times: Sequence[float]) -> "Timing":
         low, median, high = statistics.quantiles(times, n=4, method="inclusive") if len(times) > 1 else [times[0]] * 3
         return cls(median, (high - low) / median, len(times))
+
+    def per_batch(self, images: int) -> Row:
+        return {"batch": images, "ms": self.ms, "spread": self.spread, "images/s": 1e3 * images / self.ms}
 
 
 def time_calls(run: Callable[[], Any], calls: int) -> list[float]:
@@ -132,7 +132,7 @@ def matmul_tflop_per_s(toy: bool = False) -> float:
 def check_close(got: Tensor, expected: Tensor, tolerance: float = 3e-2 if ON_GPU else 1e-4) -> None:
     """Refuse to time a wrong result."""
     error = ((got.double() - expected.double()).norm() / expected.double().norm()).item()
-    if not error <= tolerance:
+    if not (error <= tolerance or NULL_GPU):
         raise ArithmeticError(f"wrong result: relative error {error:.1e}")
 
 
@@ -155,6 +155,12 @@ def _cell(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def beside_target(what: str, measured: float | None, goal: float | None, at_most: bool = False) -> Row:
+    """None stands for a figure that could not be measured, or for one that has no target."""
+    met = None if measured is None or goal is None or NULL_GPU else measured <= goal if at_most else measured >= goal
+    return {"what": what, "measured": measured, "target": goal, "met": met}
+
+
 @dataclass
 class Report:
     """A benchmark's rows. The JSON file is written again with each one, so a crash loses none."""
@@ -166,6 +172,10 @@ class Report:
     targets: list[Row] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if NULL_GPU:
+            self.note = f"{NULL_NOTE} {self.note}".strip()
+
     def add(self, row: Row) -> Row:
         self.rows.append(row)
         self.save()
@@ -175,9 +185,7 @@ class Report:
         self.skipped.setdefault(what, why)
 
     def target(self, what: str, measured: float | None, goal: float, at_most: bool = False) -> None:
-        """Set a figure beside its target. None stands for one that could not be measured."""
-        met = None if measured is None else measured <= goal if at_most else measured >= goal
-        self.targets.append({"what": what, "measured": measured, "target": goal, "met": met})
+        self.targets.append(beside_target(what, measured, goal, at_most))
 
     def save(self) -> None:
         self.out.mkdir(parents=True, exist_ok=True)

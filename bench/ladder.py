@@ -6,6 +6,7 @@ draw for the whole batch. Balanced sampling deals the same counts out within a b
 
 import contextlib
 import copy
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from unittest import mock
 
 import harness
 import torch
+import torch._inductor
 import torch.nn.functional as F
 from compiling import NotAsLabelled, surely_compiled
 from harness import DEVICE, ON_GPU
@@ -25,19 +27,16 @@ import chvit
 
 CLASSES, DROP_PATH = 160, 0.1
 Step = Callable[[list[int]], Any]
-
-
-def verify(step: dict[str, Any], **expected: bool) -> None:
-    """Hold what the trainer's step says of itself, "compiled" and "captured", to the row's label."""
-    if (found := {name: step[name] for name in expected}) != expected:
-        raise NotAsLabelled(f"the step ran with {found}, and this row needs {expected}")
+Features = Callable[[Tensor, list[int]], Tensor]  # of a batch with all channels, and a draw
 
 
 @dataclass(frozen=True)
 class Setup:
     """One row of the table. On a CPU everything is float32.
 
-    `trainer` takes the step of `chvit train`, which a GPU replays as a CUDA graph. `mode` is that of torch.compile.
+    `trainer` takes the step of `chvit train`, and `from_files` the command itself. `mode` is that of torch.compile,
+    and `descent` lets it tune its elementwise kernels by coordinate descent, if that is part of the mode.
+    With `hcs`, the model draws its own channels. `trim` cuts the last block down to CLS.
     """
 
     ours: bool = False
@@ -45,23 +44,48 @@ class Setup:
     sdpa: bool = True
     compiled: bool = False
     mode: str | None = None
-    balanced: bool = False
+    descent: bool = False
+    hcs: str | None = None
     trainer: bool = False
-    trim: bool = True
+    from_files: bool = False
+    trim: bool = False
     fused_adamw: bool = True
     checkpointing: bool = False
     pinned: str = ""
 
+    @property
+    def captured(self) -> bool:
+        return ON_GPU and (self.trainer or self.mode in ("reduce-overhead", "max-autotune"))
 
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        options = torch._inductor.list_mode_options(self.mode or "default")
+        return options if self.descent else options | {"coordinate_descent_tuning": False}
+
+    def verify(self, compiled: bool, captured: bool) -> None:
+        """Hold the way that the steps ran to this row's label."""
+        if (compiled, captured) != (self.compiled, self.captured):
+            raise NotAsLabelled(f"the step ran with {compiled=} and {captured=}, unlike its label")
+
+
+SWAPPED, PEER, TRIMMED = "swapped import", "4 compiled", "4 trimmed, reduce-overhead"
+OURS, FROM_FILES = "5 chvit", "chvit train, from files"
+# Eager chvit on the plain rungs' draws.
+EAGER = Setup(ours=True, trim=True)
+_TRAINER = replace(EAGER, trainer=True, hcs="balanced" if ON_GPU else None, compiled=ON_GPU)
+# The rows that need no compiler come first, and the longest compilation last.
 RUNGS = {
     "1 official, float32": Setup(autocast=False, sdpa=False, fused_adamw=False),
     "2 bfloat16": Setup(sdpa=False, fused_adamw=False),
     "3 SDPA": Setup(fused_adamw=False),
-    "4 compiled": Setup(compiled=True),
-    "5 chvit": Setup(ours=True, trainer=True, balanced=ON_GPU, compiled=ON_GPU),
+    SWAPPED: replace(EAGER, hcs="batch", fused_adamw=False),
+    OURS: _TRAINER,
+    PEER: Setup(compiled=True),
+    f"{PEER}, reduce-overhead": Setup(compiled=True, mode="reduce-overhead"),
+    TRIMMED: Setup(compiled=True, mode="reduce-overhead", trim=True),
+    FROM_FILES: replace(_TRAINER, from_files=True),
+    f"{PEER}, autotuned products": Setup(compiled=True, mode="max-autotune"),
 }
-# Eager chvit on the plain rungs' draws; each row below it differs from it in one thing.
-EAGER = Setup(ours=True)
 VARIANTS = {
     "chvit, eager": EAGER,
     "eager, last block whole": replace(EAGER, trim=False),
@@ -70,11 +94,32 @@ VARIANTS = {
     "eager, patch embedding not fused": replace(EAGER, pinned="patch_embed=torch"),
     "eager, attention by SDPA": replace(EAGER, pinned="varlen_attention=torch"),
     "eager, checkpointing": replace(EAGER, checkpointing=True),
-    "eager, balanced": replace(EAGER, balanced=True),
-    "balanced, compiled": replace(EAGER, balanced=True, compiled=True),
-    "balanced, CUDA graph": replace(EAGER, balanced=True, trainer=True),
-    "4 compiled, reduce-overhead": Setup(compiled=True, mode="reduce-overhead"),
+    "eager, balanced": replace(EAGER, hcs="balanced"),
+    "balanced, CUDA graph": replace(EAGER, hcs="balanced", trainer=True),
+    "balanced, compiled": replace(EAGER, hcs="balanced", compiled=True),
+    # Coordinate descent compiles one candidate after another, for minutes.
+    f"{PEER}, max-autotune": Setup(compiled=True, mode="max-autotune", descent=True),
+    f"{PEER}, max-autotune-no-cudagraphs": Setup(compiled=True, mode="max-autotune-no-cudagraphs", descent=True),
 }
+
+
+def setups(training: bool) -> dict[str, Setup]:
+    """Every row by name. Inference draws no channels, so there chvit takes the plain rungs' draws."""
+    if training:
+        return RUNGS | VARIANTS
+    plain = {name: setup for name, setup in RUNGS.items() if not setup.ours}
+    return plain | {OURS: replace(EAGER, compiled=ON_GPU)}
+
+
+def absent(setup: Setup, compiles: bool) -> str | None:
+    """Why a row is left out on a CPU."""
+    if ON_GPU:
+        return None
+    if setup == RUNGS["2 bfloat16"] or setup.hcs == "balanced" or setup.pinned or setup.mode:
+        return "it differs from the other rows only on a GPU"
+    if setup.compiled and not compiles:
+        return "compiling for a CPU takes minutes; add --compile"
+    return None
 
 
 class Bench:
@@ -92,28 +137,31 @@ class Bench:
         # On a GPU, every channel count once, which is HCS's distribution exactly. A CPU has time for the mean alone.
         counts = range(1, w.channels + 1) if ON_GPU else [2 if w.patches > 500 else (w.channels + 1) // 2]
         self.draws = [sorted(torch.randperm(w.channels)[:count].tolist()) for count in counts]
-        self._ids = {len(draw): torch.tensor(draw, device=DEVICE) for draw in self.draws}
 
     def flops(self, setup: Setup, training: bool) -> float:
         """Per image, as the plain model counts them."""
-        counts = range(1, self.workload.channels + 1) if setup.balanced else [len(draw) for draw in self.draws]
+        counts = range(1, self.workload.channels + 1) if setup.hcs == "balanced" else list(map(len, self.draws))
         return (3 if training else 1) * self.workload.forward_flops(torch.tensor(counts)) / len(counts)
+
+    def check(self, setup: Setup) -> None:
+        """Hold this row's model, uncompiled, to the plain one on an image."""
+        x, draw = next(self.images)[:1], self.draws[-1]
+        with _pinned(setup), _autocast(setup), torch.no_grad():
+            model, plain = self._build(setup).eval(), self._build(Setup()).eval()
+            if setup.ours:
+                got = model(x[:, draw], channels=draw)
+            else:
+                got = self._plain(model, setup, lambda function: function)(x, draw)
+            harness.check_close(got, plain(x[:, draw], torch.tensor(draw, device=DEVICE)))
 
     @contextlib.contextmanager
     def step(self, setup: Setup, training: bool) -> Iterator[Step]:
-        """One step of training or inference, of a model that has been checked against the plain one.
+        """One step of training or inference.
 
         It raises `NotAsLabelled`, at the latest on leaving, if the steps were not compiled or captured as `setup` says.
         """
-        with mock.patch.dict(os.environ, {"CHVIT_BACKEND": setup.pinned} if setup.pinned else {}):
-            model, head = self._build(setup), copy.deepcopy(self.head).to(DEVICE)
-            autocast = torch.autocast(DEVICE.type, torch.bfloat16, enabled=setup.autocast and ON_GPU)
-            with autocast, torch.no_grad():
-                ids = self._ids[len(self.draws[-1])]
-                x = next(self.images)[:1, ids]
-                got = model.eval()(x, channels=self.draws[-1]) if setup.ours else model.eval()(x, ids)
-                harness.check_close(got, self._build(Setup()).eval()(x, ids))
-            model.train(training)
+        with _pinned(setup):
+            model, head = self._build(setup).train(training), copy.deepcopy(self.head).to(DEVICE)
             optimizer = chvit.adamw(nn.ModuleList([model, head]), 1e-5, fused=setup.fused_adamw or None)
 
             def loss(features: Tensor, labels: Tensor) -> Tensor:
@@ -123,20 +171,26 @@ class Bench:
                 dtype = torch.bfloat16 if ON_GPU else None
                 step = chvit.GraphedStep(model, loss, optimizer, autocast=dtype, compile=setup.compiled)
                 yield lambda draw: step(next(self.images), self.labels, mask=self._mask(draw, setup))
-                state = {"compiled": step.compiled, "captured": step.captured}
-                verify(state, compiled=setup.compiled, captured=ON_GPU)
+                setup.verify(step.compiled, step.captured)
                 return
-            features = self._features(model, setup)
+
+            def prepared(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+                return surely_compiled(function, None, setup.compiler_options) if setup.compiled else function
+
+            features = (self._ours if setup.ours else self._plain)(model, setup, prepared)
 
             def plain_step(draw: list[int]) -> None:
                 optimizer.zero_grad()
-                with autocast, torch.set_grad_enabled(training):
+                with _autocast(setup), torch.set_grad_enabled(training):
                     value = loss(features(next(self.images), draw), self.labels)
                 if training:
                     value.backward()
                     optimizer.step()
 
             yield plain_step
+            if setup.captured:  # Inductor leaves out a graph with no more than a log line.
+                passes = 2 if training else 1
+                setup.verify(setup.compiled, all(_replays(plain_step, draw) >= passes for draw in self.draws))
 
     def _build(self, setup: Setup) -> Any:
         w = self.workload
@@ -145,31 +199,54 @@ class Bench:
             plain.load_state_dict(self.model.state_dict())
             return plain.to(DEVICE)
         model = copy.deepcopy(self.model).to(DEVICE)
-        model.hcs = "balanced" if setup.balanced else None
-        model.blocks.trim_last, model.grad_checkpointing = setup.trim, setup.checkpointing
+        model.hcs, model.blocks.trim_last, model.grad_checkpointing = setup.hcs, setup.trim, setup.checkpointing
         return model
 
-    def _features(self, model: Any, setup: Setup) -> Callable[[Tensor, list[int]], Tensor]:
-        """The model as a function of a batch with all channels, and of a draw."""
+    def _plain(self, model: PlainChannelViT, setup: Setup, prepared: Callable[..., Any]) -> Features:
+        ids = {len(draw): torch.tensor(draw, device=DEVICE) for draw in self.draws}
+        if not setup.compiled:
+            return lambda x, draw: model(x[:, ids[len(draw)]], ids[len(draw)])
+        # The whole model is one graph, so that each residual add fuses with the next norm. It serves every draw.
+        patches = {count: model.number_patches(one) for count, one in ids.items()}
+        for one in patches.values() if len(patches) > 1 else ():
+            torch._dynamo.maybe_mark_dynamic(one, 0)
+        run = prepared(lambda x, drawn: model.encode(model.embed_patches(x, drawn), setup.trim))
+        return lambda x, draw: run(x, patches[len(draw)])
 
-        def prepared(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-            return surely_compiled(function, dynamic=None, mode=setup.mode) if setup.compiled else function
-
-        if not isinstance(model, PlainChannelViT):
+    def _ours(self, model: Any, setup: Setup, prepared: Callable[..., Any]) -> Features:
+        if setup.hcs != "batch":
             run = prepared(lambda x, plan: model(x, plan=plan))
             return lambda x, draw: run(x, model.plan(x, mask=self._mask(draw, setup)))
-        # All blocks are one graph, so that each residual add fuses with the next norm. It serves every channel count.
-        embed, encode = prepared(lambda x, ids: model.embed(x[:, ids], ids)), prepared(model.encode)
+        seeds = {len(draw): self._seed_that_draws(len(draw)) for draw in self.draws}
+        extra_tokens = {"channels": torch.arange(self.workload.channels)}
 
-        def features(x: Tensor, draw: list[int]) -> Tensor:
-            tokens = embed(x, self._ids[len(draw)])
-            if setup.compiled and len(self.draws) > 1:
-                torch._dynamo.maybe_mark_dynamic(tokens, 1)
-            return encode(tokens)
+        def as_in_the_readme(x: Tensor, draw: list[int]) -> Tensor:
+            torch.default_generator.manual_seed(seeds[len(draw)])
+            return model(x, extra_tokens)
 
-        return features
+        return as_in_the_readme
+
+    def _seed_that_draws(self, count: int) -> int:
+        """So that a model which draws for itself does the work of the plain rungs, step for step."""
+        seeds = itertools.count()
+        return next(s for s in seeds if self.workload.draw("batch", torch.Generator().manual_seed(s))[0].sum() == count)
 
     def _mask(self, draw: list[int], setup: Setup) -> Tensor | None:
         """None where the model draws its own channels."""
         w = self.workload
-        return None if setup.balanced else torch.isin(torch.arange(w.channels), torch.tensor(draw)).expand(w.batch, -1)
+        return None if setup.hcs else torch.isin(torch.arange(w.channels), torch.tensor(draw)).expand(w.batch, -1)
+
+
+def _pinned(setup: Setup) -> contextlib.AbstractContextManager[Any]:
+    return mock.patch.dict(os.environ, CHVIT_BACKEND=setup.pinned) if setup.pinned else contextlib.nullcontext()
+
+
+def _autocast(setup: Setup) -> torch.autocast:
+    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=setup.autocast and ON_GPU)
+
+
+def _replays(step: Step, draw: list[int]) -> int:
+    replay = torch.cuda.CUDAGraph.replay
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as counted:
+        step(draw)
+    return counted.call_count

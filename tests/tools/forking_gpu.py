@@ -41,6 +41,10 @@ class Forked(multiprocessing.get_context("fork").Process):
             sys.argv = [os.path.abspath(arguments[0]), *arguments[1:]]
             runpy.run_path(sys.argv[0], run_name="__main__")
 
+    @property
+    def returncode(self):
+        return self.exitcode
+
     async def wait(self):
         while self.exitcode is None:
             await asyncio.sleep(0.05)

@@ -1,17 +1,21 @@
-"""A row that says it is compiled is so in all twelve blocks, or it fails."""
+"""Each row of the ladder does what its label says, or it fails."""
 
-import argparse
+import json
 import math
+import sys
 from dataclasses import replace
 
 import from_files
 import ladder
+import ladder_row
 import pytest
 import torch
 import train_step
 from compiling import NotAsLabelled, surely_compiled
-from harness import Report
+from plain_model import PlainChannelViT
 from workloads import WORKLOADS
+
+from chvit.errors import require
 
 PEER = ladder.RUNGS["4 compiled"]
 TOY = replace(WORKLOADS["jump16"].sized(toy=True), depth=12)
@@ -24,10 +28,14 @@ def _no_graphs_left():
     torch.compiler.reset()
 
 
+def with_every_count(workload):
+    bench = ladder.Bench(workload)
+    bench.draws = [list(range(count)) for count in range(1, workload.channels + 1)]
+    return bench
+
+
 def test_rung_4_runs_twelve_blocks_as_one_graph_for_every_channel_count():
-    bench, ran = ladder.Bench(TOY), []
-    bench.draws = [list(range(count)) for count in range(1, 5)]
-    bench._ids = {len(draw): torch.tensor(draw, device=ladder.DEVICE) for draw in bench.draws}
+    bench, ran = with_every_count(TOY), []
 
     def backend(graph, inputs):
         attentions = sum("scaled_dot_product" in str(node.target) for node in graph.graph.nodes)
@@ -36,8 +44,30 @@ def test_rung_4_runs_twelve_blocks_as_one_graph_for_every_channel_count():
     with torch.compiler.set_stance(force_backend=backend), bench.step(PEER, training=True) as step:
         for draw in bench.draws:
             step(draw)
-    encoders = [entry for entry in ran if entry[1]]
-    assert [attentions for _, attentions in encoders] == [12] * 4 and len(set(encoders)) == 1
+    assert [attentions for _, attentions in ran] == [12] * 4 and len(set(ran)) == 1
+
+
+@pytest.mark.parametrize("trim", [False, True])
+@pytest.mark.parametrize("draw", [[2], [0, 3], [0, 1, 2, 3]])
+def test_the_compiled_rungs_have_the_plain_models_output_and_gradients(draw, trim):
+    model = PlainChannelViT(side=12, patch=4, channels=4, dim=16, depth=2, heads=2, fused=True).double()
+    x, weights = torch.randn(3, 4, 12, 12).double(), torch.randn(3, 16).double()
+    whole = model(x[:, draw], torch.tensor(draw))
+    rows = []
+    model.blocks[-1].norm2.register_forward_hook(lambda _, __, out: rows.append(out.shape[1]))
+    got = model.encode(model.embed_patches(x, model.number_patches(torch.tensor(draw))), trim)
+    assert rows == [1 if trim else 1 + 9 * len(draw)]
+    passes = [(out, torch.autograd.grad(out, list(model.parameters()), weights)) for out in (got, whole)]
+    torch.testing.assert_close(*passes, rtol=1e-10, atol=1e-10)
+
+
+def test_the_swapped_import_draws_for_itself_the_counts_of_the_plain_rungs():
+    bench, setup, rows = with_every_count(replace(TOY, depth=1)), ladder.RUNGS[ladder.SWAPPED], []
+    bench.model.patch_embed.register_forward_hook(lambda _, __, tokens: rows.append(len(tokens)))
+    with bench.step(setup, training=True) as step:
+        ladder_row.one_round(bench, step)
+    assert rows == [TOY.batch * (1 + len(draw) * TOY.patches) for draw in bench.draws]
+    assert replace(setup, ours=False, trim=False, hcs=None) == ladder.RUNGS["3 SDPA"]
 
 
 @pytest.mark.parametrize("rung", ["4 compiled", "5 chvit"])
@@ -48,7 +78,28 @@ def test_a_compiled_row_that_runs_eager_fails(rung):
         pytest.raises(NotAsLabelled),
         (bench := ladder.Bench(replace(TOY, depth=1))).step(setup, training=True) as step,
     ):
-        train_step.warm_up(bench, step)
+        ladder_row.warm_up(bench, step)
+
+
+def test_a_row_of_cuda_graphs_that_replays_none_fails(monkeypatch):
+    monkeypatch.setattr(ladder.Setup, "captured", True)
+    bench = ladder.Bench(replace(TOY, depth=1))
+    with (
+        torch.compiler.set_stance(force_backend="eager"),
+        pytest.raises(NotAsLabelled, match="captured=False"),
+        bench.step(ladder.RUNGS["4 compiled, reduce-overhead"], training=True) as step,
+    ):
+        step(bench.draws[0])
+
+
+def test_the_command_compiles_and_learns_as_it_does_eagerly(monkeypatch):
+    # Its flags must not need pydantic, which a GPU machine lacks.
+    monkeypatch.setattr("chvit.options.require", lambda name, extra: name != "pydantic" and require(name, extra))
+    setup = replace(ladder.RUNGS[ladder.FROM_FILES], compiled=True, hcs="balanced")
+    with torch.compiler.set_stance(force_backend="eager"):
+        assert from_files.measure(replace(TOY, depth=1), setup, toy=True)["images/s"] > 0
+    with torch.compiler.set_stance("force_eager"), pytest.raises(NotAsLabelled):
+        from_files.measure(replace(TOY, depth=1), setup, toy=True)
 
 
 def test_running_out_of_recompiles_fails():
@@ -61,12 +112,15 @@ def test_running_out_of_recompiles_fails():
 
 def test_on_a_gpu_such_a_row_gives_no_figure_and_fails_the_script(tmp_path, monkeypatch):
     monkeypatch.setattr(train_step, "ON_GPU", True)
-    report, setups = Report("ladder", tmp_path), {name: ladder.RUNGS[name] for name in ("3 SDPA", "4 compiled")}
-    options = argparse.Namespace(toy=True, deadline=math.inf)
-    with torch.compiler.set_stance("force_eager"):
-        assert not train_step.run(report, replace(TOY, depth=1), setups, True, options)
-    assert [row["rung"] for row in report.rows] == ["3 SDPA"]
-    assert "NotAsLabelled" in report.skipped["jump16, training, 4 compiled"]
+    monkeypatch.setattr(train_step, "absent", lambda setup, _: setup.mode)
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+    flags = ["--toy", "--workloads", "jump16", "--modes", "training", "--rows", "3 SDPA", "4 compiled"]
+    monkeypatch.setattr(sys, "argv", ["train_step.py", *flags, "--out", str(tmp_path)])
+    with pytest.raises(SystemExit, match="True"):
+        train_step.main()
+    saved = json.loads((tmp_path / "train_step.json").read_text())
+    assert [row["rung"] for row in saved["rows"]] == ["3 SDPA"] and "jump16-training-4-compiled" in saved["skipped"]
+    assert "NotAsLabelled" in (tmp_path / "rows/jump16-training-4-compiled/log.txt").read_text()
 
 
 @pytest.mark.parametrize(
