@@ -63,8 +63,8 @@ class Schedule:
     def rest(self) -> list[Wave]:
         (checks, large), sanitize = self.parity(), self.sanitize()[0]
         first, *others = checks.lanes
-        seconds = {"scale_attn": 30, "patch_embed": 25, "layer_norm": 20, "scaling": 20, "train_step": 45}
-        seconds |= {"profile": 20, "loader": 15, "hcs_balance": 25}
+        seconds = {"scale_attn": 20, "patch_embed": 35, "layer_norm": 20, "scaling": 20, "profile": 50}
+        seconds |= {"train_step": 35, "loader": 15, "hcs_balance": 20}
         return [
             Wave(120, [[self.extension(), *first], *others]),
             Wave(70, [*large.lanes, *sanitize.lanes]),
