@@ -21,6 +21,7 @@ from compiling import NotAsLabelled, surely_compiled
 from harness import DEVICE, ON_GPU
 from plain_model import PlainChannelViT
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from workloads import Workload
 
 import chvit
@@ -216,7 +217,16 @@ class Bench:
     def _ours(self, model: Any, setup: Setup, prepared: Callable[..., Any]) -> Features:
         if setup.hcs != "batch":
             run = prepared(lambda x, plan: model(x, plan=plan))
-            return lambda x, draw: run(x, model.plan(x, mask=self._mask(draw, setup)))
+            varying = setup.compiled and not setup.hcs and len(self.draws) > 1
+
+            def planned(x: Tensor, draw: list[int]) -> Tensor:
+                plan = model.plan(x, mask=self._mask(draw, setup))
+                for leaf in tree_leaves(plan) if varying else ():
+                    if isinstance(leaf, Tensor) and leaf.dim():
+                        torch._dynamo.maybe_mark_dynamic(leaf, 0)
+                return run(x, plan)
+
+            return planned
         seeds = {len(draw): self._seed_that_draws(len(draw)) for draw in self.draws}
         extra_tokens = {"channels": torch.arange(self.workload.channels)}
 
