@@ -1,0 +1,93 @@
+"""Model files and run folders that earlier releases wrote open, give the numbers that they gave, and resume."""
+
+import csv
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import chvit
+from chvit.training import pretrain, train
+from tests.stored.outputs import embedded, outputs
+
+ARCHIVES = {path.name.removesuffix(".tar.xz"): path for path in sorted(Path(__file__).parent.glob("format_*.tar.xz"))}
+COMMANDS = {"TrainConfig": train, "PretrainConfig": pretrain}
+
+
+def stored(matches):
+    """The format and the path of each file of the archives whose path `matches`."""
+    found = []
+    for name, path in ARCHIVES.items():
+        with tarfile.open(path) as archive:
+            found += [(name, Path(entry.name)) for entry in archive if Path(entry.name).match(matches)]
+    return found
+
+
+models = pytest.mark.parametrize(("release", "model"), stored("models/*.safetensors"), ids=str)
+runs = pytest.mark.parametrize(("release", "run"), [(name, at.parent.name) for name, at in stored("*/run.json")])
+
+
+@pytest.fixture
+def expected(release, tmp_path, monkeypatch):
+    """Unpacks the archive into the working folder. `expected(name)` gives what its release found under that name."""
+    with tarfile.open(ARCHIVES[release]) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    numbers = safetensors.torch.load_file("expected.safetensors")
+    return lambda name: {key.split("/")[1]: value for key, value in numbers.items() if key.startswith(f"{name}/")}
+
+
+def assert_same(got, wanted):
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+def losses(run):
+    with open(f"{run}/metrics.csv", newline="") as file:
+        return [float(row["train_loss"]) for row in csv.DictReader(file)]
+
+
+def test_there_is_an_archive_of_each_released_format():
+    assert list(ARCHIVES) == ["format_1", "format_2"]
+
+
+@models
+def test_a_model_opens_and_is_the_same_once_saved_again(expected, release, model):
+    wanted = expected(model.stem if release == "format_1" else f"model {model.stem}")
+    opened = chvit.load(model)
+    assert_same(outputs(opened), wanted)
+    opened.save("again.safetensors")
+    again = chvit.load("again.safetensors")
+    assert_same(outputs(again), wanted)
+    assert getattr(again, "reading", None) == getattr(opened, "reading", None)
+
+
+@runs
+def test_a_run_opens_and_resumes(expected, release, run):
+    record, wanted = json.loads(Path(run, "run.json").read_text()), expected(run)
+    found = outputs(chvit.load(run))
+    if "embedded" in wanted:
+        found["embedded"] = embedded(run, record["manifest"], "features.parquet")
+    assert_same(found, wanted)
+
+    class Epochs(list):
+        def on_train_epoch_end(self, objective, metrics):
+            self.append(metrics["epoch"])
+
+    before, epochs, reading = losses(run), Epochs(), chvit.load(run).reading
+    COMMANDS[record["options"]](record["manifest"], run, resume=True, callbacks=[epochs])
+    assert epochs == list(range(len(before) + 1, 4)) and epochs and losses(run)[: len(before)] == before
+    assert json.loads(Path(run, "run.json").read_text())["status"] == "finished"
+    assert chvit.load(run).reading.items() >= reading.items()
+    if (release, run) != ("format_1", "pretrain"):  # Its crops were drawn in another way.
+        assert_same(outputs(chvit.load(run)), expected("finished" if release == "format_1" else f"{run} finished"))
+
+
+@pytest.mark.parametrize("release", ["format_1"])
+def test_a_run_that_was_killed_before_it_wrote_its_model_keeps_its_settings(expected):
+    Path("train/model.safetensors").unlink()
+    model = train("plate.csv", "train", resume=True)
+    assert model.backbone.resample_native is True
+    assert_same(outputs(model.eval()), expected("finished"))
