@@ -29,7 +29,7 @@ from chvit.runs.probed import ProbedModel
 from chvit.runs.schedules import default_batch_size
 
 _BLOCKS = 4
-_ALSO_REMEMBERED = ("rename", "coordinates", "blank_outside", "clip")
+_ALSO_REMEMBERED = ("as_stored", "rename", "coordinates", "blank_outside", "clip")
 
 
 def probe(

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from chvit.errors import InputError
 from chvit.files import atomic_write
-from chvit.runs.folder import FORMAT_VERSION, check_version
+from chvit.migrations import FORMAT_VERSION, check_version
 
 
 @dataclass

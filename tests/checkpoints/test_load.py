@@ -100,7 +100,7 @@ def test_bad_files(tmp_path):
     (tmp_path / "cut.pth").write_bytes((tmp_path / "other.pth").read_bytes()[:-50])
     state, header = own.read(good)
     safetensors.torch.save_file(
-        state, tmp_path / "later.safetensors", {"chvit": json.dumps(header | {"format_version": 2})}
+        state, tmp_path / "later.safetensors", {"chvit": json.dumps(header | {"format_version": 4})}
     )
     for name, message in {
         "absent.pth": "does not exist",
@@ -109,7 +109,7 @@ def test_bad_files(tmp_path):
         "empty.pth": "is no checkpoint",
         "cut.pth": "is damaged",
         "other.pth": "has no cls_token",
-        "later.safetensors": "format version 2.*upgrade chvit",
+        "later.safetensors": "format version 4.*upgrade chvit",
     }.items():
         with pytest.raises(chvit.InputError, match=message):
             chvit.load(tmp_path / name)

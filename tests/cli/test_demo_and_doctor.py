@@ -46,7 +46,7 @@ def test_doctor_fails_on_a_wrong_backend(monkeypatch):
     right = NORM.backends["torch"]
     wrong = right._replace(forward=lambda x, *rest: right.forward(1.1 * x, *rest))
     monkeypatch.setitem(NORM.backends, "triton", wrong)
-    monkeypatch.setattr("chvit.doctor.dispatchers", [NORM])
+    monkeypatch.setattr("chvit.cli.doctor.dispatchers", [NORM])
     result = CliRunner().invoke(app, ["doctor"])
     assert result.exit_code == 1
     assert "failed" in result.output
@@ -59,7 +59,7 @@ def test_doctor_fails_on_a_backend_that_is_wrong_for_raw_pixels_alone(monkeypatc
         return right.forward(images.to(torch.int32) + 9 if images.dtype == torch.uint16 else images, *rest)
 
     monkeypatch.setitem(PATCH_EMBED.backends, "triton", right._replace(forward=forward))
-    monkeypatch.setattr("chvit.doctor.dispatchers", [PATCH_EMBED])
+    monkeypatch.setattr("chvit.cli.doctor.dispatchers", [PATCH_EMBED])
     result = CliRunner().invoke(app, ["doctor", "--json"])
     assert result.exit_code == 1
     assert "relative error" in json.loads(result.stdout)["ops"]["patch_embed"]["backends"]["triton"]["reason"]

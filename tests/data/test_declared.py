@@ -84,7 +84,7 @@ def test_drawn_rasters_agree_with_rasterio(tmp_path_factory, dtype, bands, absen
     equal(floats(path), as_rasterio_reads(path))
     assert np.isnan(floats(path)).any() == (absent != "nothing")
     if absent != "value":
-        equal(read(path, legacy=True)[1], pixels)
+        equal(read(path, as_stored=True)[1], pixels)
 
 
 @needs_real_files
@@ -114,13 +114,13 @@ def test_alpha_is_a_mask_unless_it_holds_a_stain_or_is_named(tmp_path):
     tifffile.imwrite(tmp_path / "stain.tif", pixels)  # which calls the fourth band alpha
     tifffile.imwrite(tmp_path / "nir.tif", pixels, photometric="rgb", extrasamples=["unspecified"])
     equal(read(tmp_path / "stain.tif")[1], pixels.transpose(2, 0, 1))
-    assert [read(tmp_path / "nir.tif", legacy=old)[0].names[3] for old in (False, True)] == ["3", "alpha"]
+    assert [read(tmp_path / "nir.tif", as_stored=old)[0].names[3] for old in (False, True)] == ["3", "alpha"]
     pixels[..., 3], pixels[:2, :, 3] = 255, 0
     Image.fromarray(pixels).save(tmp_path / "a.png")
     info, got = read(tmp_path / "a.png")
     assert info.names == ("red", "green", "blue") and np.isnan(got[:, :2]).all()
     equal(got[:, 2:], pixels.transpose(2, 0, 1)[:3, 2:])
-    for options in {"planes": 4}, {"legacy": True}:
+    for options in {"planes": 4}, {"as_stored": True}:
         equal(read(tmp_path / "a.png", **options)[1], pixels.transpose(2, 0, 1))
 
 
@@ -132,7 +132,7 @@ def test_orientation(tmp_path, orientation):
     tifffile.imwrite(tmp_path / "a.tif", pixels, extratags=[(274, "H", 1, orientation)])
     for name in "a.png", "a.tif":
         equal(read(tmp_path / name)[1][0], ImageOps.exif_transpose(Image.open(tmp_path / "a.png")))
-        equal(read(tmp_path / name, legacy=True)[1][0], pixels)
+        equal(read(tmp_path / name, as_stored=True)[1][0], pixels)
 
 
 @pytest.mark.parametrize(("dtype", "nodata"), [("i2", -9999), ("u1", 255), ("f4", np.nan)])
@@ -246,7 +246,7 @@ def test_stains_are_divided_by_their_flat_fields(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", stain := TZCYX[0, 0, 0])
     row = {"FileName_OrigDNA": "a.tif", "FileName_IllumDNA": "flat.npy"}
     images = image_set(manifest := write_table(tmp_path / "m.csv", [row, row | {"FileName_IllumDNA": ""}]))
-    assert images.channels == ["OrigDNA"] and Manifest(manifest, legacy=True).channels == ["OrigDNA", "IllumDNA"]
+    assert images.channels == ["OrigDNA"] and Manifest(manifest, as_stored=True).channels == ["OrigDNA", "IllumDNA"]
     equal(raw(images, [0, 1], Framing(8))[:, 0], [stain / flat, stain])
     np.save(tmp_path / "flat.npy", flat[:4])
     with pytest.raises(InputError, match=r"its flat field .*flat\.npy is 8 x 4"):
@@ -262,7 +262,7 @@ def test_no_data_in_its_rarer_forms(tmp_path):
     write_raster(tmp_path / "bands.tif", pixels)
     (tmp_path / "bands.tif.aux.xml").write_text(f"<PAMDataset>{bands}</PAMDataset>")
     equal(floats(tmp_path / "bands.tif"), [[[np.nan, 2]], [[1, np.nan]]])
-    equal(floats(tmp_path / "bands.tif", legacy=True), pixels)
+    equal(floats(tmp_path / "bands.tif", as_stored=True), pixels)
     tifffile.imwrite(tmp_path / "pages.tif", pixels, imagej=True, extratags=[(42113, "s", 0, "2")])
     Image.fromarray(pixels[0]).save(tmp_path / "a.png", transparency=2)
     assert [read(tmp_path / name)[0].nodata for name in ("pages.tif", "a.png")] == [2, 2]
@@ -273,7 +273,7 @@ def test_alpha_beside_named_bands(tmp_path):
     with rasterio.open(path, "r+") as file:
         file.descriptions = "R", "G", "B", "A"
     equal(floats(path), [[[np.nan, 6]]] * 3)
-    assert [read(path, legacy=old)[0].names for old in (False, True)] == [tuple("RGB"), tuple("RGBA")]
+    assert [read(path, as_stored=old)[0].names for old in (False, True)] == [tuple("RGB"), tuple("RGBA")]
 
 
 def test_stack_never_overrides_a_frame(tmp_path):
@@ -285,3 +285,10 @@ def test_stack_never_overrides_a_frame(tmp_path):
     equal(raw(images, [0], Framing(8))[0], TZCYX[0, 2])
     with pytest.raises(InputError, match="use one of the two"):
         read(tmp_path / "Z.tif", stack="max", frame=1)
+
+
+def test_as_stored_holds_for_rasters_that_are_no_tiff(tmp_path):
+    pixels = np.uint16([[[1, 2], [3, 4]]])
+    path = write_raster(tmp_path / "a.img", pixels, driver="ENVI", scales=[0.5])
+    np.testing.assert_allclose(floats(path), pixels / 2 - 0.1, rtol=1e-6)
+    equal(floats(path, as_stored=True), pixels)

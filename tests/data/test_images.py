@@ -189,7 +189,7 @@ def test_real_files():
     for info, pixels in scene:
         assert info[:4] == ((3, 718, 791), "uint8", ("red", "green", "blue"), 0)
         np.testing.assert_array_equal(pixels, scene[0][1])
-    assert read(REAL / "rasterio/RGBA.uint16.tif", legacy=True)[0][:3] == (
+    assert read(REAL / "rasterio/RGBA.uint16.tif", as_stored=True)[0][:3] == (
         (4, 411, 634),
         "uint16",
         ("blue", "green", "red", "alpha"),

@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from chvit.data.windows import Framing
 from chvit.errors import InputError
-from chvit.inference import embed, pieces
+from chvit.inference import embed, pieces, reader
+from chvit.inference.config import EmbedConfig
 from chvit.inference.processes import Team
 from tests.data.plates import read_table, write_table
 from tests.inference.screens import bare, make_screen, read
@@ -183,3 +185,12 @@ def test_resuming_neither_replaces_another_shard_nor_forgets_skipped_rows(rows):
     os.rename("away", "1_ER.tif")
     assert run("all.parquet", bare(**FIXED), skip_bad=True, resume=True) == 3 * FIELDS
     assert not Path("all.parquet.skipped.csv").exists()
+
+
+def test_consecutive_rows_of_one_image_decode_it_once(tmp_path, monkeypatch):
+    decoded, decode = [], reader.read_image
+    monkeypatch.setattr(reader, "read_image", lambda source, options: decoded.append(source) or decode(source, options))
+    np.save(tmp_path / "a.npy", np.ones((8, 8), np.float32))
+    table = write_table(tmp_path / "m.csv", [{"FileName_DNA": "a.npy", "dose": dose} for dose in range(5)])
+    rows = reader.Reader(table, ["DNA"], {}, EmbedConfig.build({}))
+    assert len(list(rows.items(rows.manifest, Framing(8)))) == 5 and len(decoded) == 1

@@ -91,3 +91,11 @@ def test_a_run_that_was_killed_before_it_wrote_its_model_keeps_its_settings(expe
     model = train("plate.csv", "train", resume=True)
     assert model.backbone.resample_native is True
     assert_same(outputs(model.eval()), expected("finished"))
+
+
+@pytest.mark.parametrize("release", ["format_1"])
+def test_the_changelogs_flags_repeat_a_run_of_format_1(expected):
+    model = train(
+        "plate.csv", "again", config="train/config.yaml", as_stored=True, model_args={"resample_native": True}
+    )
+    assert_same(outputs(model.eval()), expected("finished"))

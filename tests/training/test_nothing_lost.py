@@ -15,6 +15,7 @@ import torch
 from typer.testing import CliRunner
 
 import chvit
+from chvit.analysis import probe
 from chvit.cli.app import app
 from chvit.data import store
 from chvit.data.tables.manifest import Manifest
@@ -268,3 +269,20 @@ def test_a_model_of_the_first_release_gets_its_pixels_as_it_did(plate):
     got = [float(value) for name, value in read_table("e.csv")[0].items() if "Embedding" in name]
     expected = model.features(model.normalize(torch.from_numpy(pixels).transpose(0, 1)))[0]
     torch.testing.assert_close(torch.tensor(got), expected, atol=1e-5, rtol=0)
+
+
+def test_as_stored_is_remembered_by_a_model_its_probe_and_a_run_that_starts_from_it(plate):
+    pixels = np.random.default_rng(0).integers(1, 999, (10, 1, 16, 16)).astype(np.uint16)
+    for row, image in enumerate(pixels):
+        write_raster(f"{row}.tif", image, scales=[1e-4])
+    manifest = write_table(plate, [{"FileName_DNA": f"{row}.tif", "label": "ab"[row % 2]} for row in range(10)])
+    options = TINY | {"epochs": 1}
+    stored, scaled = train(manifest, "stored", as_stored=True, **options), train(manifest, "scaled", **options)
+    assert stored.statistics.mean[0] == pytest.approx(1e4 * (scaled.statistics.mean[0] + 0.1), rel=1e-3)
+    embed("stored", manifest, "e.csv", accelerator="cpu")
+    got = [[float(value) for name, value in row.items() if "Embedding" in name] for row in read_table("e.csv")]
+    expected = stored.eval().features(stored.normalize(torch.from_numpy(pixels)))
+    torch.testing.assert_close(torch.tensor(got), expected, atol=1e-5, rtol=0)
+    probe("scaled", manifest, "probed", as_stored=True, accelerator="cpu", epochs=1)
+    later = train(manifest, "later", init="stored", epochs=1, accelerator="cpu")
+    assert chvit.load("probed").reading["as_stored"] and later.statistics.mean == stored.statistics.mean

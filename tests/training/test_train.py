@@ -280,7 +280,7 @@ def test_another_objective_runs_on_the_same_loop(tmp_path, plate):
 
     options = {"epochs": 5, "batch_size": 8, "lr": 0.2, "resume": True, "accelerator": "cpu"}
     run, config = open_run(RunConfig, tmp_path / "run", None, options)
-    data = prepare(open_manifest(plate[1], config, legacy=False), config)
+    data = prepare(open_manifest(plate[1], config), config)
     with pytest.raises(Stop):
         fit(MeanOfPixels(), data, run, callbacks=[At(5)])
     fit(objective := MeanOfPixels(), data, run)
