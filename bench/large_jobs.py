@@ -26,7 +26,7 @@ from small_sets import clock
 import chvit
 from chvit.devices import autocast
 from chvit.inference import embed, predict
-from chvit.runs.trained import READING_VERSION, TrainedModel
+from chvit.runs.trained import TrainedModel
 
 STAINS, FIELD = ["AGP", "DNA", "ER", "Mito", "RNA"], 1080
 BANDS = {"B02": 10, "B03": 10, "B05": 20, "B01": 60}
@@ -39,7 +39,7 @@ def untrained(backbone: Any, names: list[str], **head: Any) -> TrainedModel:
         names,
         pixels,
         {"img_size": backbone.img_size, "fit": "crop"},
-        reading={"version": READING_VERSION},
+        reading={},
         **head,
     )
 

@@ -9,6 +9,7 @@ import pytest
 import tifffile
 import torch
 
+import chvit
 from chvit.data.images.objects import Cell, number_at
 from chvit.errors import InputError
 from chvit.inference import embed, measure
@@ -240,3 +241,17 @@ def test_the_advice_to_rename_names_the_channel_that_is_absent(screen):
     rows = [{name.replace("_ER", "_ConA"): cell for name, cell in row.items()} for row in screen[0]]
     with pytest.raises(InputError, match="--rename ConA=ER"):
         embedded(model(), write_table("c.csv", rows))
+
+
+@pytest.mark.parametrize("factory", [chvit.channelvit_tiny, chvit.vit_tiny, chvit.multivit_tiny])
+@pytest.mark.parametrize("names", [["DNA", "ER", "Mito"], ["DNA", "Mito"]], ids="+".join)
+def test_a_model_with_its_own_statistics_gets_no_data_as_the_mean(tmp_path, factory, names):
+    channels, mean = ["DNA", "ER", "Mito"], [1000.0, 300.0, 50.0]
+    model = factory(8, 3, img_size=16, depth=1, channel_names=channels, pixel_mean=mean, pixel_std=[50.0, 20.0, 5.0])
+    filled = torch.tensor(mean)[:, None, None] * (1 + 0.1 * torch.randn(3, 16, 16))
+    filled[:, :, 12:] = torch.tensor(mean)[:, None, None]
+    np.save(tmp_path / "a.npy", filled.index_fill(2, torch.arange(12, 16), torch.nan).numpy())
+    manifest = write_table(tmp_path / "m.csv", [{"path": "a.npy", "channels": "|".join(channels)}])
+    embed(model, manifest, tmp_path / "e.parquet", channels=names, nodata=float("nan"), accelerator="cpu")
+    expected = model.eval()(filled[None, [channels.index(name) for name in names]], channels=names)
+    np.testing.assert_allclose(read(tmp_path / "e.parquet")[1], expected.detach(), atol=1e-4)

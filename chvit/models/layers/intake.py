@@ -1,7 +1,8 @@
 """What happens to channels on their way into a model: sampling, normalisation, and a place in a dense batch."""
 
+import copy
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +48,16 @@ class Normaliser(nn.Module):
         # Kept as the bits of float32, which `model.half()` would round if they were stored as floats.
         bits = None if self.statistics is None else torch.tensor(self.statistics, dtype=torch.float32).view(torch.int32)
         self.register_buffer("statistics_bits", bits, persistent=False)
+
+    def without_statistics(self) -> Self:
+        """This module with the same weights, for pixels that have been normalised already."""
+        bare = copy.copy(self)
+        bare._buffers, bare._modules = dict(self._buffers), dict(self._modules)
+        bare.statistics, bare._buffers["statistics_bits"] = None, None
+        for name, part in self._modules.items():
+            if isinstance(part, Normaliser):
+                bare._modules[name] = part.without_statistics()
+        return bare
 
     def normalisation(self, images: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """The mean and std per channel id, if the model has them."""
