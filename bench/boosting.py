@@ -8,8 +8,8 @@ import small_sets
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 from chvit.data.config import ReadConfig
-from chvit.data.windows import Framing
 from chvit.inference.reader import Reader
+from chvit.trained.inputs import Framing
 
 
 def accuracy(manifest: Path, channels: list[str] | None) -> float:

@@ -26,7 +26,7 @@ from small_sets import clock
 import chvit
 from chvit.devices import autocast
 from chvit.inference import embed, predict
-from chvit.runs.trained import TrainedModel
+from chvit.trained.model import TrainedModel
 
 STAINS, FIELD = ["AGP", "DNA", "ER", "Mito", "RNA"], 1080
 BANDS = {"B02": 10, "B03": 10, "B05": 20, "B01": 60}

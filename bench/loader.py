@@ -30,9 +30,8 @@ from chvit.data.augment import Augmentation
 from chvit.data.cache import PixelCache
 from chvit.data.dataset import ImageSet
 from chvit.data.loader import SharedRing, TrainingBatches, load, make_batch
-from chvit.data.statistics import PixelStatistics
 from chvit.data.tables.manifest import Manifest
-from chvit.data.windows import Framing
+from chvit.trained.inputs import Framing, PixelStatistics
 
 CHANNELS = 8
 # name: compression, a file per channel, cells per field

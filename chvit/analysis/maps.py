@@ -25,7 +25,7 @@ from chvit.errors import InputError
 from chvit.models.layers import calls
 from chvit.models.layers.readout import GatedPool
 from chvit.models.transformer import ClsTransformer
-from chvit.runs.trained import TrainedModel
+from chvit.trained.model import TrainedModel
 from chvit_kernels.axial_attention.reference import sees
 
 _TOKENS_PER_PASS = 8192

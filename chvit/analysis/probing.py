@@ -23,10 +23,10 @@ from chvit.inference.runner import ModelLike, Runner
 from chvit.models.transformer import ClsTransformer
 from chvit.options import read_config, warn_unused
 from chvit.runs import report
-from chvit.runs.channels import with_channels
 from chvit.runs.folder import RunFolder
-from chvit.runs.probed import ProbedModel
 from chvit.runs.schedules import default_batch_size
+from chvit.trained.channels import with_channels
+from chvit.trained.probed import ProbedModel
 
 _BLOCKS = 4
 _ALSO_REMEMBERED = ("as_stored", "rename", "coordinates", "blank_outside", "clip")

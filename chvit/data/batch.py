@@ -11,11 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from chvit.data.statistics import normalize
 from chvit.data.windows import Window
+from chvit.trained.inputs import normalize
 from chvit_kernels.runtime import to_device
 
-IGNORE = -100  # the target of a pixel or an image that does not count
 _ALIGNMENT = 64
 _CONVERTED_AT_ONCE = 1 << 26  # pixels; whole fields are converted in parts
 

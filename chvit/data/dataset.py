@@ -16,17 +16,18 @@ from chvit.data.channels import ChannelMatcher
 from chvit.data.images.axes import ReadOptions
 from chvit.data.images.objects import number_at
 from chvit.data.limits import MAX_MASK_CLASSES
-from chvit.data.masks import MaskCoding, check_mask_size
+from chvit.data.masks import check_mask_size, window_ids
 from chvit.data.progress import track
 from chvit.data.recent import Request
 from chvit.data.splits import SPLITS, TRAIN
 from chvit.data.store import Decoded, PixelStore
 from chvit.data.tables.manifest import Manifest, Row
-from chvit.data.tables.paths import fold
 from chvit.data.tables.row_files import ImageFile
 from chvit.data.targets import TargetReader, Targets
-from chvit.data.windows import Framing, Window, check_centre, part_of
+from chvit.data.windows import Window, check_centre, part_of
 from chvit.errors import InputError
+from chvit.names import fold
+from chvit.trained.inputs import Framing, MaskCoding, PixelStatistics
 
 log = logging.getLogger("chvit")
 
@@ -278,7 +279,7 @@ class ImageSet:
 
     def mask_ids(self, row: int, window: Window) -> np.ndarray:
         assert self.masks is not None
-        return self.masks.window_ids(self.mask(row), window)
+        return window_ids(self.masks, self.mask(row), window)
 
     def class_sizes(self, rows: np.ndarray) -> np.ndarray:
         """[K]: how many of these rows have each class; for masks, how many pixels of their images."""
@@ -291,7 +292,7 @@ class ImageSet:
         assert self.labels is not None
         return np.bincount(self.labels[rows], minlength=len(self.classes))
 
-    def measure(self, framing: Framing, clip: float | None) -> statistics.PixelStatistics:
+    def measure(self, framing: Framing, clip: float | None) -> PixelStatistics:
         """Statistics of the training split: of its crops where rows have centres, else of its whole images."""
         rows = np.random.default_rng(0).permutation(self.rows_of(TRAIN))
         has = self.available(rows)

@@ -17,10 +17,10 @@ from filelock import FileLock
 
 from chvit.data.cache import LAYOUT
 from chvit.data.dataset import ImageSet
-from chvit.data.masks import MaskCoding
 from chvit.data.store import PixelStore
 from chvit.data.tables.manifest import Manifest
 from chvit.files import atomic_write, stamp
+from chvit.trained.inputs import MaskCoding
 
 log = logging.getLogger("chvit")
 

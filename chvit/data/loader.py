@@ -24,9 +24,10 @@ from torch.utils.data import DataLoader
 from chvit.data.augment import Augmentation
 from chvit.data.batch import Batch, Drawn, fresh_memory, uniform
 from chvit.data.dataset import ImageSet
-from chvit.data.windows import Framing, turned
+from chvit.data.windows import turned
 from chvit.errors import InputError
 from chvit.sampling import sample_channels
+from chvit.trained.inputs import Framing
 
 _PREFETCH = 2
 

@@ -1,10 +1,11 @@
 """`--channels` before there is a model: its ranges run over the channels of the manifest itself."""
 
-from chvit.data.channels import ChannelMatcher, expand_ranges, may_be_range
+from chvit.data.channels import ChannelMatcher
 from chvit.data.config import ReadConfig
 from chvit.data.images.axes import ReadOptions
 from chvit.data.images.reading import read_image
 from chvit.data.tables.manifest import Manifest
+from chvit.names import expand_ranges, may_be_range
 
 
 def wanted_channels(manifest: Manifest, config: ReadConfig, options: ReadOptions) -> list[str] | None:

@@ -1,52 +1,20 @@
-"""Per-channel pixel statistics, and the normalisation that they define."""
+"""Measuring the pixel statistics of each channel."""
 
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from chvit.data.windows import Window
+from chvit.trained.inputs import PixelStatistics
 
 log = logging.getLogger("chvit")
 
 MAX_ROWS = 4096  # per channel; a larger training split is sampled
-_FLAT = 1e-4  # of the channel's spread; below it a plane's own spread is rounding error
 _PIXELS_PER_PLANE = 1 << 18
 _PIXELS_FOR_PERCENTILES = 1 << 21
 _PIXELS_READ = 1 << 22
-
-
-@dataclass(frozen=True)
-class PixelStatistics:
-    """A pixel of channel c becomes (clip(x, low[c], high[c]) - mean[c]) / std[c].
-
-    With `per_image`, each plane is then standardised by its own mean and standard deviation.
-    """
-
-    mean: Sequence[float]
-    std: Sequence[float]
-    low: Sequence[float] | None = None
-    high: Sequence[float] | None = None
-    per_image: bool = False
-
-    def table(self) -> Tensor:
-        """float32 [C, 4]: mean, std, low, high."""
-        unbounded = [math.inf] * len(self.mean)
-        return torch.tensor([self.mean, self.std, self.low or [-x for x in unbounded], self.high or unbounded]).T
-
-
-def normalize(planes: Tensor, table: Tensor, per_image: bool = False) -> Tensor:
-    """Float planes [..., H, W], by their rows [..., 4] of `PixelStatistics.table`. NaN, for no data, becomes 0."""
-    mean, std, low, high = table[..., None, None].unbind(-3)
-    planes = planes.clamp(low, high).sub_(mean).div_(std)
-    if per_image:
-        planes = planes - planes.nanmean((-2, -1), keepdim=True)
-        planes = planes / planes.square().nanmean((-2, -1), keepdim=True).sqrt().clamp(min=_FLAT)
-    return planes.nan_to_num_(0.0)
 
 
 def measure(

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chvit.data.tables.manifest import Manifest, Row
-from chvit.data.tables.paths import fold
 from chvit.errors import InputError
+from chvit.names import fold
 
 log = logging.getLogger("chvit")
 

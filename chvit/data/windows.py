@@ -1,8 +1,6 @@
 """The square of an image that a model is shown."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,33 +84,6 @@ def tile_starts(length: int, size: int, overlap: float) -> list[int]:
     if length <= size:
         return [(length - size) // 2]
     return [*range(0, length - size, max(1, round(size * (1 - overlap)))), length - size]
-
-
-@dataclass(frozen=True)
-class Framing:
-    """How images become squares of `img_size`.
-
-    A row with a centre gives the `crop_size` square round it. Otherwise `fit` decides: "resize" takes the largest
-    square and "crop" one of `img_size`, at the image's own scale.
-    """
-
-    img_size: int
-    fit: str = "resize"
-    crop_size: int | None = None
-
-    def place(
-        self, height: int, width: int, centre: tuple[float, float] | None, shift: tuple[float, float] | None = None
-    ) -> tuple[int, int, int]:
-        """Top, left and side. `shift`, in [0, 1) on each axis, moves the square from the middle of the image."""
-        if centre is not None:
-            side = self.crop_size or self.img_size
-            return math.floor(centre[1] + 0.5) - side // 2, math.floor(centre[0] + 0.5) - side // 2, side
-        side = min(height, width) if self.fit == "resize" else self.img_size
-        top, left = (
-            slack // 2 if shift is None or slack <= 0 else int(shift[axis] * (slack + 1))
-            for axis, slack in enumerate((height - side, width - side))
-        )
-        return top, left, side
 
 
 def check_centre(centre: tuple[float, float] | None, height: int, width: int, file: object) -> None:

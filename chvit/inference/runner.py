@@ -14,7 +14,7 @@ from chvit.data.batch import Batch
 from chvit.data.limits import check_tokens
 from chvit.data.progress import track
 from chvit.data.tables.manifest import Row, Skip
-from chvit.data.windows import Framing, Window
+from chvit.data.windows import Window
 from chvit.devices import autocast, device_type
 from chvit.errors import InputError
 from chvit.inference import bare
@@ -22,8 +22,9 @@ from chvit.inference.config import CompiledConfig, EmbedConfig, TableConfig
 from chvit.inference.normalising import Normalisation, ignore
 from chvit.inference.reader import Chunk, Reader
 from chvit.options import warn_unused
-from chvit.runs.loading import load
-from chvit.runs.trained import TrainedModel
+from chvit.trained.inputs import Framing
+from chvit.trained.loading import load
+from chvit.trained.model import TrainedModel
 
 log = logging.getLogger("chvit")
 

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chvit.data.batch import IGNORE
-from chvit.data.masks import check_mask_size
+from chvit.data.masks import check_mask_size, window_ids
 from chvit.data.tables.manifest import Row
 from chvit.data.targets import classes_in, number_in
 from chvit.data.windows import part_of
@@ -20,8 +19,9 @@ from chvit.inference import maps
 from chvit.inference.config import EvalConfig
 from chvit.inference.runner import Runner
 from chvit.inference.subsets import summarise
-from chvit.runs.tasks import Multilabel, average_precision
 from chvit.segmentation import dice, iou
+from chvit.trained.inputs import IGNORE
+from chvit.trained.tasks import Multilabel, average_precision
 
 _MOST_CLASSES_IN_A_MATRIX = 1024
 
@@ -150,7 +150,7 @@ def score_masks(runner: Runner, config: EvalConfig, select: Select, subsets: Sub
                             part_of(mask, row.box)[top : top + ids.shape[1], left : left + ids.shape[2]]
                         )
                     else:
-                        truth = coding.window_ids(mask, window)
+                        truth = window_ids(coding, mask, window)
                     cells = truth[truth != IGNORE].astype(np.int64) * classes + ids[0][truth != IGNORE]
                     counts[i] += torch.from_numpy(np.bincount(cells, minlength=classes**2)).view(classes, classes)
     dices, ious = dice(counts[0].double()), iou(counts[0].double())

@@ -1,1 +1,1 @@
-"""A trained model with its way of reading pixels, and the folder of its run."""
+"""A run's folder, its schedules and its report."""

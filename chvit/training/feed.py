@@ -9,7 +9,7 @@ from torch import Tensor
 from chvit.data.augment import floats
 from chvit.data.batch import Batch, PlaneGroup, uniform
 from chvit.models.base import Backbone
-from chvit.runs.trained import TrainedModel
+from chvit.trained.model import TrainedModel
 from chvit.training.prepare import TrainingData
 
 _DROP_PATH_STREAM = 1 << 20  # clear of the streams of augmented views
@@ -49,6 +49,13 @@ class Feed:
         if self.route == "converted":
             return group.pixels
         return group.normalised(model.table(group.pixels.device), model.framing.img_size, model.statistics.per_image)
+
+
+def validation_logits(model: TrainedModel, batch: Batch) -> Tensor:
+    """The model on all the channels that each image has."""
+    return model(
+        batch.images(model.table(batch.device), model.framing.img_size, model.statistics.per_image), batch.keep
+    )
 
 
 def drop_path_factors(backbone: Backbone, seeds: np.ndarray) -> Tensor | None:

@@ -12,10 +12,10 @@ from PIL import Image, ImageOps
 from chvit.data.images.axes import ReadOptions
 from chvit.data.images.opened import Source
 from chvit.data.images.reading import read_image
-from chvit.data.images.values import NO_LABEL, as_floats
+from chvit.data.images.values import as_floats
 from chvit.data.tables.manifest import Manifest
-from chvit.data.windows import Framing
 from chvit.errors import InputError
+from chvit.trained.inputs import NO_LABEL, Framing
 from tests.data.plates import REAL, needs_real_files, write_table
 from tests.data.test_loader import image_set, raw
 

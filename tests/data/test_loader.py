@@ -8,19 +8,17 @@ import torch
 
 from chvit.data import cache, recent
 from chvit.data.augment import Augmentation
-from chvit.data.batch import IGNORE
 from chvit.data.cache import PixelCache
 from chvit.data.dataset import ImageSet
 from chvit.data.images.reading import ReadOptions, Source
 from chvit.data.loader import TrainingBatches, load, make_batch
-from chvit.data.masks import MaskCoding
 from chvit.data.recent import RecentImages
 from chvit.data.splits import VAL
-from chvit.data.statistics import PixelStatistics
 from chvit.data.store import PixelStore
 from chvit.data.tables.manifest import Manifest
-from chvit.data.windows import Framing, Window
+from chvit.data.windows import Window
 from chvit.errors import InputError
+from chvit.trained.inputs import IGNORE, Framing, MaskCoding, PixelStatistics
 from tests.data.plates import make_blobs, make_plate, plate_pixels, write_table
 
 

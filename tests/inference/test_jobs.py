@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from chvit.data.windows import Framing
 from chvit.errors import InputError
 from chvit.inference import embed, pieces, reader
 from chvit.inference.config import EmbedConfig
 from chvit.inference.processes import Team
+from chvit.trained.inputs import Framing
 from tests.data.plates import read_table, write_table
 from tests.inference.screens import bare, make_screen, read
 from tests.training.test_processes import ENVIRONMENT, finish, python

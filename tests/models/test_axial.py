@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import chvit
 from chvit.analysis import maps
-from chvit.runs.trained import TrainedModel
+from chvit.trained.model import TrainedModel
 from chvit_kernels import use_backend
 from tests.kernels.axial_attention.formula import mask
 from tests.models.common import gradients

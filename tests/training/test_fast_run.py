@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 
 import chvit
 from chvit.data.loader import TrainingBatches
-from chvit.data.windows import Framing
 from chvit.inference import embed, evaluate
+from chvit.trained.inputs import Framing
 from chvit.training import pretrain, train
 from chvit.training.feed import Feed
 from chvit.training.step import Part, Step

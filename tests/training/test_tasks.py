@@ -9,7 +9,7 @@ from sklearn import metrics
 
 from chvit.errors import InputError
 from chvit.inference import evaluate, predict
-from chvit.runs.tasks import Task
+from chvit.trained.tasks import Task
 from chvit.training import train
 from chvit.training.objectives.criteria import Criterion, class_weights
 from tests.data.plates import TINY, read_table, write_table

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from chvit.cli.demo import experiment, scene
-from chvit.runs.loading import load
+from chvit.trained.loading import load
 from chvit_kernels import BackendError, use_backend
 
 _KEPT = (12, 1, 7, 4)

@@ -7,8 +7,8 @@ import numpy as np
 from chvit.data.images.axes import ReadOptions
 from chvit.data.images.opened import Source
 from chvit.data.images.reading import read_image
-from chvit.data.images.values import NO_LABEL
 from chvit.errors import InputError
+from chvit.trained.inputs import NO_LABEL
 
 _LINES = 256  # of a label image, at a time
 _REACH = 256  # how far from its centre a cell is looked for

@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,14 +10,10 @@ from urllib.parse import unquote, urlsplit
 from chvit.data.images.ngff import is_zarr
 from chvit.data.tables.listings import walk_files
 from chvit.errors import InputError
+from chvit.names import fold
 
 _WEB = re.compile(r"(?!file:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _DRIVE = re.compile(r"/?[a-z]:/", re.IGNORECASE)
-
-
-def fold(text: str) -> str:
-    """The form in which names are compared: letter case and Unicode composition do not count."""
-    return unicodedata.normalize("NFC", text).casefold()
 
 
 def join(folder: str, name: str) -> str:

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from chvit.data.batch import IGNORE
 from chvit.data.tables.numbers import parse_number
 from chvit.errors import InputError
-from chvit.runs.tasks import Task
 from chvit.segmentation import confusion_counts, dice, dice_ce_loss, iou
+from chvit.trained.inputs import IGNORE
+from chvit.trained.tasks import Task
 
 
 class Criterion(nn.Module):

@@ -14,7 +14,7 @@ from chvit.data.augment import floats
 from chvit.data.batch import Batch, PlaneGroup
 from chvit.models.layers.encoder import init_linear
 from chvit.runs.schedules import Progress, cosine
-from chvit.runs.trained import Layout, TrainedModel
+from chvit.trained.model import Layout, TrainedModel
 from chvit.training.feed import Feed, count_tokens
 from chvit.training.objectives.base import Objective
 from chvit.training.objectives.multicrop import GLOBAL_CROPS, Crop, MultiCrop, crop_features

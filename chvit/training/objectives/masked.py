@@ -14,9 +14,9 @@ from chvit.models.decoder import Decoder, Places
 from chvit.models.layers.calls import ranks
 from chvit.runs import report
 from chvit.runs.schedules import Progress
-from chvit.runs.trained import Layout, TrainedModel
+from chvit.trained.model import Layout, TrainedModel
 from chvit.training.config import RunConfig
-from chvit.training.feed import Feed, drop_path_factors
+from chvit.training.feed import Feed, drop_path_factors, validation_logits
 from chvit.training.objectives.base import Objective
 from chvit.training.objectives.criteria import Criterion
 from chvit_kernels.runtime import to_device
@@ -166,7 +166,7 @@ class Masked(Objective):
         """Labels are scored with nothing hidden."""
         if self.criterion is not None:
             assert batch.targets is not None
-            return self.criterion.tally(self.model(self.model.images(batch), batch.keep), batch.targets)
+            return self.criterion.tally(validation_logits(self.model, batch), batch.targets)
         inputs = self._inputs(batch, Feed(), _STILL)
         loss = self._loss(*self._reconstruct(inputs, Feed())[1:], inputs.weights).double()
         return len(batch) * torch.stack([torch.ones_like(loss), loss])

@@ -14,7 +14,7 @@ from chvit.data.batch import uniform
 from chvit.models.layers.calls import ranks
 from chvit.models.layers.sequences import Tokens
 from chvit.models.transformer import ClsTransformer
-from chvit.runs.trained import Layout, TrainedModel
+from chvit.trained.model import Layout, TrainedModel
 from chvit.training.feed import drop_path_factors
 
 GLOBAL_CROPS = 2

@@ -9,8 +9,8 @@ from chvit.data.augment import Augmentation, View
 from chvit.data.batch import Batch, PlaneGroup
 from chvit.models.layers.calls import ranks
 from chvit.runs.schedules import Progress
-from chvit.runs.trained import Layout, TrainedModel
-from chvit.training.feed import Feed, count_tokens, drop_path_factors
+from chvit.trained.model import Layout, TrainedModel
+from chvit.training.feed import Feed, count_tokens, drop_path_factors, validation_logits
 from chvit.training.objectives.base import Objective
 from chvit.training.objectives.criteria import Criterion
 
@@ -61,7 +61,7 @@ class Supervised(Objective):
 
     def tally(self, batch: Batch) -> Tensor:
         assert batch.targets is not None
-        return self.criterion.tally(self.model(self.model.images(batch), batch.keep), batch.targets)
+        return self.criterion.tally(validation_logits(self.model, batch), batch.targets)
 
     def scores(self, tally: Tensor) -> dict[str, float]:
         return self.criterion.scores(tally)

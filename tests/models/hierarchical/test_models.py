@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from chvit.errors import InputError
 from chvit.models.catalog import MODELS
-from chvit.runs.loading import load
+from chvit.trained.loading import load
 from chvit_kernels import use_backend
 from tests.kernels.scale_attention.conftest import backend, emulated  # noqa: F401
 from tests.models.hierarchical.small import NARROW, OPTIONS, Disjoint, small

@@ -11,7 +11,7 @@ from chvit.data.windows import Window
 from chvit.models.baselines.vit import VisionTransformer
 from chvit.models.channelvit.model import ChannelVisionTransformer
 from chvit.runs.schedules import Progress
-from chvit.runs.trained import TrainedModel
+from chvit.trained.model import TrainedModel
 from chvit.training.feed import Feed
 from chvit.training.objectives.dino import Dino, PrototypeHead, TeacherSchedule, cross_view_loss
 from chvit.training.objectives.multicrop import MultiCrop, crop_features

@@ -5,8 +5,8 @@ from typing import Any
 
 from chvit.checkpoints.sources import read_model
 from chvit.models.catalog import CLASSES
-from chvit.runs.probed import ProbedModel
-from chvit.runs.trained import TrainedModel
+from chvit.trained.model import TrainedModel
+from chvit.trained.probed import ProbedModel
 
 
 def load(source: str | os.PathLike[str], **overrides: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import nn
 from chvit.errors import InputError
 from chvit.models.base import Backbone, check_names
 from chvit.models.channels import Sources, channel_sources, find_channel, pick_numbers, remap, remap_head
-from chvit.runs.trained import TrainedModel
+from chvit.trained.model import TrainedModel
 
 log = logging.getLogger("chvit")
 

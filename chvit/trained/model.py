@@ -6,11 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from chvit.data.batch import Batch
-from chvit.data.channels import select_channels
-from chvit.data.masks import MaskCoding
-from chvit.data.statistics import PixelStatistics, normalize
-from chvit.data.windows import Framing
 from chvit.errors import InputError
 from chvit.models.base import Backbone
 from chvit.models.classifiers import CombinationClassifier, make_classifier
@@ -19,7 +14,9 @@ from chvit.models.layers.calls import Parser
 from chvit.models.layers.intake import place, rescale
 from chvit.models.layers.readout import PatchTokens
 from chvit.models.saving import Saveable
-from chvit.runs.tasks import Multilabel, Regression, Task
+from chvit.names import select_channels
+from chvit.trained.inputs import Framing, MaskCoding, PixelStatistics, normalize
+from chvit.trained.tasks import Multilabel, Regression, Task
 from chvit_kernels.runtime import to_device
 
 Channels = Sequence[str | int] | None
@@ -91,10 +88,6 @@ class TrainedModel(Saveable):
         """Raw pixels [..., m, H, W] as the model's input. `channels` says which they are, if not all in order."""
         ids = self._ids(pixels, channels)
         return normalize(pixels.float(), self.table(pixels.device)[ids], self.statistics.per_image)
-
-    def images(self, batch: Batch) -> Tensor:
-        """A loader's batch as the model's input: [B, C, S, S]."""
-        return batch.images(self.table(batch.device), self.framing.img_size, self.statistics.per_image)
 
     def forward(self, x: Tensor, mask: Tensor | None = None, *, channels: Channels = None) -> Tensor:
         """Normalised x [B, m, H, W] -> [B, K], or [B, K, H, W] for segmentation. bool `mask` [B, m] keeps planes."""

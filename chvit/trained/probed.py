@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from chvit.runs.trained import Channels, TrainedModel
+from chvit.trained.model import Channels, TrainedModel
 
 
 class ProbedModel(TrainedModel):
