@@ -136,7 +136,7 @@ def test_a_channelvit_segments_with_any_bands_and_is_validated_by_region(scene, 
 def test_no_training_crop_touches_a_validation_crop(scene):
     config = TrainConfig.build({"img_size": 8, "patch_size": 4, "region": 32})
     images = prepare(
-        open_manifest(write_table("p.csv", points(scene[0], 3)), config, False), config, label="label"
+        open_manifest(write_table("p.csv", points(scene[0], 3)), config), config, label="label"
     ).images
     training, held = (images.centres[images.rows_of(split)] for split in (TRAIN, VAL))
     assert len(training) > 2 * len(held) > 100
@@ -210,7 +210,7 @@ def test_degrees_that_are_unused_or_swapped_are_mentioned(scene, caplog):
 
 def test_of_equally_fine_bands_the_largest_gives_the_grid(scene):
     write("B05.tif", np.ones((SIDE, 2 * SIDE), np.uint16))
-    assert open_manifest("scene.csv", TrainConfig(), False).grid[2:] == (SIDE, 2 * SIDE)
+    assert open_manifest("scene.csv", TrainConfig()).grid[2:] == (SIDE, 2 * SIDE)
 
 
 def test_the_values_of_a_map():
