@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from chvit.inference import bare
 from chvit.inference.config import CompiledConfig, EmbedConfig, TableConfig
 from chvit.inference.normalising import Normalisation, ignore
 from chvit.inference.reader import Chunk, Reader
+from chvit.models.layers.intake import without_statistics
 from chvit.options import warn_unused
 from chvit.trained.inputs import Framing
 from chvit.trained.loading import load
@@ -51,11 +52,11 @@ class Runner:
         whole = maps or (self.model.segments and not isinstance(config, EmbedConfig))
         self.reader.blank &= not whole
         self.framing = self._framing(maps, whole)
-        normalises_itself = self.model is not module and module.config.get("pixel_mean") is not None  # type: ignore
-        if normalises_itself:
+        self._took_statistics = self.model is not module and getattr(module, "statistics", None) is not None
+        if self._took_statistics:
             warn_unused(config, True, "the model normalises raw pixels itself", *_NORMALISING_OPTIONS)
             config = replace(config, **dict.fromkeys(_NORMALISING_OPTIONS))  # type: ignore[arg-type]
-        own = self.model.statistics if self.model is module or normalises_itself else None
+        own = self.model.statistics if self.model is module or self._took_statistics else None
         measured = replace(self.framing, fit="tiles") if whole else self.framing
         self.normalisation = Normalisation(own, self.model.reading, self.reader, measured, config, skip)
         self.device = torch.device(device_type(config.accelerator))
@@ -117,7 +118,8 @@ class Runner:
         self.model.to(self.device).eval()
         try:
             on_device = torch.cuda.device(self.device if self.device.type == "cuda" else -1)
-            with torch.no_grad(), on_device, autocast(self.config.precision, self.device):
+            normalised_here = without_statistics(self.model) if self._took_statistics else nullcontext()
+            with torch.no_grad(), on_device, normalised_here, autocast(self.config.precision, self.device):
                 yield
             self.reader.report_absent()
         finally:

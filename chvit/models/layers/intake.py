@@ -1,8 +1,8 @@
 """What happens to channels on their way into a model: sampling, normalisation, and a place in a dense batch."""
 
-import copy
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -49,16 +49,6 @@ class Normaliser(nn.Module):
         bits = None if self.statistics is None else torch.tensor(self.statistics, dtype=torch.float32).view(torch.int32)
         self.register_buffer("statistics_bits", bits, persistent=False)
 
-    def without_statistics(self) -> Self:
-        """This module with the same weights, for pixels that have been normalised already."""
-        bare = copy.copy(self)
-        bare._buffers, bare._modules = dict(self._buffers), dict(self._modules)
-        bare.statistics, bare._buffers["statistics_bits"] = None, None
-        for name, part in self._modules.items():
-            if isinstance(part, Normaliser):
-                bare._modules[name] = part.without_statistics()
-        return bare
-
     def normalisation(self, images: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """The mean and std per channel id, if the model has them."""
         if isinstance(self.statistics_bits, Tensor):
@@ -70,6 +60,19 @@ class Normaliser(nn.Module):
                 "or a model built with pixel_mean and pixel_std"
             )
         return None, None
+
+
+@contextmanager
+def without_statistics(model: nn.Module) -> Iterator[None]:
+    """Meanwhile the model takes pixels that have been normalised already."""
+    held = {part: part.statistics_bits for part in model.modules() if isinstance(part, Normaliser)}
+    try:
+        for part in held:
+            part.register_buffer("statistics_bits", None, persistent=False)
+        yield
+    finally:
+        for part, bits in held.items():
+            part.register_buffer("statistics_bits", bits, persistent=False)  # type: ignore[arg-type]
 
 
 def _statistics(mean: Sequence[float] | None, std: Sequence[float] | None, channels: int) -> list[list[float]] | None:
