@@ -1,11 +1,13 @@
 """Recording a step as a CUDA graph, by the rules of PyTorch's notes on whole-network capture."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+
+from chvit_kernels import graphs
 
 
 class Recorder:
@@ -28,30 +30,7 @@ class Recorder:
 
     def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         """Record `work` without running it: its replay, and the tensors into which each replay writes its result."""
-        pool = torch.cuda.graph_pool_handle()
-        try:
-            return self._capture(work, pool)
-        except RuntimeError as error:
-            self._end_failed_capture(pool)
-            # Ending a spoilt capture raises an error of its own, which only says that there was an earlier one.
-            if "previous error during capture" in str(error) and isinstance(error.__context__, RuntimeError):
-                raise error.__context__ from None
-            raise
-
-    def _capture(self, work: Callable[[], Any], pool: Any = None) -> tuple[Callable[[], None], Any]:
-        graph = torch.cuda.CUDAGraph()
-        # Thread-local, since a data loader's thread may be pinning memory meanwhile.
-        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
-            result = work()
-        return graph.replay, result
-
-    def _end_failed_capture(self, pool: Any) -> None:
-        """torch 2.11 goes on as if it were capturing: the allocator never again reuses a block that two streams have
-        used, as every batch is, and the generator refuses to draw."""
-        with suppress(RuntimeError):  # The allocator knows already.
-            torch._C._cuda_endAllocateToPool(self._stream.device_index, pool)
-            torch._C._cuda_releasePool(self._stream.device_index, pool)
-        self._capture(lambda: torch.zeros(1, device=self._device))  # Only one that succeeds resets the generator.
+        return graphs.record(work, self._stream)
 
     def release(self) -> None:
         """Give back the memory of a graph that has been dropped, which other work could not use."""

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import chvit
+from chvit_kernels.graphs import replay_of
 from tests import null_gpu
 from tests.gpu_path.steps import assert_replayed
 
@@ -42,6 +43,14 @@ def reserved_after_a_batch():
     return torch.cuda.memory_reserved()
 
 
+def assert_torch_is_usable():
+    offset = torch.cuda.default_generators[0].get_offset()
+    torch.rand(8, device="cuda")
+    assert torch.cuda.default_generators[0].get_offset() > offset
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert len({reserved_after_a_batch() for _ in range(4)}) == 1
+
+
 def test_training_goes_on_after_a_failed_capture(caplog):
     step = stepper(lambda features: features.mean() * (1 + features.max().item()))
     take_steps(step, WARM_UP)
@@ -53,8 +62,10 @@ def test_training_goes_on_after_a_failed_capture(caplog):
 
     for later in take_steps(step, 2):
         assert later["launch: attention_forward"] and not later["captures"] + later["replays"]
-    offset = torch.cuda.default_generators[0].get_offset()
-    torch.rand(8, device="cuda")
-    assert torch.cuda.default_generators[0].get_offset() > offset
-    assert torch.cuda.current_stream() == torch.cuda.default_stream()
-    assert len({reserved_after_a_batch() for _ in range(4)}) == 1
+    assert_torch_is_usable()
+
+
+def test_a_backend_that_spoils_its_timing_leaves_torch_usable():
+    with null_gpu.breaking_rules(), pytest.raises(RuntimeError, match="not permitted when stream is capturing"):
+        replay_of(lambda: torch.rand(8, device="cuda").max().item(), torch.device("cuda", 0))
+    assert_torch_is_usable()

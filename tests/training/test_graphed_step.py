@@ -82,6 +82,7 @@ def test_warm_up_capture_and_replay_share_one_side_stream(monkeypatch):
     cuda.stream = enter
     cuda.CUDAGraph().replay = lambda: seen.append(streams[-1])
     monkeypatch.setattr(capture, "torch", mock.Mock(cuda=cuda, float32=torch.float32, float64=torch.float64))
+    monkeypatch.setattr("chvit_kernels.graphs.torch", mock.Mock(cuda=cuda))
     monkeypatch.setattr(capture, "recorder_for", capture.Recorder)
     monkeypatch.setattr("chvit.training.step.why_not_capturable", lambda _: None)
     _, step, batch = small_step(loss=lambda *pair: seen.append(streams[-1]) or F.cross_entropy(*pair))
@@ -89,7 +90,7 @@ def test_warm_up_capture_and_replay_share_one_side_stream(monkeypatch):
         step(*batch)
     side, callers = cuda.Stream(), cuda.current_stream()
     assert seen == [side] * 6  # three warm-ups, the capture and two replays
-    assert cuda.graph.call_args.kwargs["stream"] is side
+    assert cuda.graph.call_args.args[2] is side
     assert side.wait_stream.call_args_list == [mock.call(callers)] * 5
     assert callers.wait_stream.call_args_list == [mock.call(side)] * 5
 
