@@ -198,7 +198,7 @@ def main() -> None:
                 report.skip(key, "out of time; run again with --only")
                 continue
             report.add(tune(key, table, pool.map if ON_GPU else map, deadline))
-            for folder in [options.out, tiles.FOLDER] if ON_GPU else [options.out]:
+            for folder in [options.out, tiles.FOLDER] if ON_GPU and not harness.NULL_GPU else [options.out]:
                 write(table, folder / f"sm_{arch}.json")
     report.finish()
 
