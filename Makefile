@@ -3,8 +3,11 @@ VENV ?= .venv
 OUT ?= build/gpu
 CARDS ?= 90,80,80,86,89,100,120
 BIN := $(VENV)/bin
+ON_NULL_GPU = $(BIN)/python -m tests.null_gpu --arch $(CARDS) -m pytest -q tests/gpu_path tests/tools
+# What depends on Triton's version. The tables of GPUs other than sm_80 and sm_90 are left to `make test`, to save time.
+TRITON_TESTS = $(BIN)/python -m pytest -q -m "(kernel or compiles) and not gpu" -k "not cuda and not other_gpus"
 
-.PHONY: demo test test-null-gpu lint bench gpu
+.PHONY: demo test test-null-gpu test-oldest test-newest lint bench gpu
 
 demo: $(VENV)/.with-demo
 	$(BIN)/chvit demo $(ARGS)
@@ -14,7 +17,17 @@ test: $(VENV)/.with-test
 
 # One process sees a card of each architecture that has a tile table. The commands take the first.
 test-null-gpu: $(VENV)/.with-test
-	$(BIN)/python -m tests.null_gpu --arch $(CARDS) -m pytest -q -m null_gpu tests/gpu_path tests/tools $(ARGS)
+	$(ON_NULL_GPU) -m null_gpu $(ARGS)
+
+test-oldest: export PYTHONPATH := $(CURDIR)/build/oldest
+test-oldest: build/oldest
+	$(ON_NULL_GPU) -m "null_gpu and oldest_torch"
+	$(TRITON_TESTS) --ignore tests/kernels/test_as_ops.py tests/kernels tests/models/test_golden.py
+
+# torch pins one Triton, which may be behind the newest.
+test-newest: export PYTHONPATH := $(CURDIR)/build/newest
+test-newest: build/newest $(VENV)/.with-test
+	$(TRITON_TESTS) tests/kernels/test_gpu_targets.py tests/models/test_golden.py
 
 lint: $(VENV)/.with-test
 	$(BIN)/ruff check .
@@ -28,6 +41,14 @@ bench: $(VENV)/.with-test
 # Uses the Python that it finds, and installs nothing. STAGES=first picks a part; TOY=1 rehearses on a CPU.
 gpu:
 	$(PYTHON) bench/gpu.py --out $(OUT) $(if $(TOY),--toy) $(STAGES)
+
+# Other versions go in folders of their own, ahead of the venv on the path. They share its CUDA libraries.
+build/oldest: | $(VENV)/.with-test
+	$(BIN)/python -m pip install --no-deps --target $@ "torch==2.11.*" "torchvision==0.26.*" "triton==3.6.*" "numpy<2.4"
+	ln -s $(abspath $(VENV))/lib/python*/site-packages/nvidia $@/
+
+build/newest: | $(VENV)/.with-test
+	$(BIN)/python -m pip install --no-deps --target $@ triton
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
