@@ -43,12 +43,12 @@ def machine() -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
             versions[package] = "not installed"
-    name = torch.cuda.get_device_name() if ON_GPU else f"{_processor()}, {torch.get_num_threads()} threads"
+    name = torch.cuda.get_device_name() if ON_GPU else f"{processor()}, {torch.get_num_threads()} threads"
     command = " ".join(["python", *sys.argv])
     return {"device": name, "gpu": ON_GPU and not NULL_GPU, "versions": versions, "command": command}
 
 
-def _processor() -> str:
+def processor() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())

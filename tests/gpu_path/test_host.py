@@ -1,0 +1,37 @@
+"""The short ways that keep the host's time down."""
+
+import json
+import subprocess
+import sys
+
+import gpu
+import pytest
+import torch
+
+from chvit_kernels.attention.ragged import clear_padding
+from chvit_kernels.launching import Launcher
+from tests import null_gpu
+
+pytestmark = [pytest.mark.null_gpu, pytest.mark.oldest_torch]
+
+
+def test_a_launcher_takes_the_kernel_that_triton_would_take():
+    constants = {"WIDTH": 8, "BLOCK": 2048}
+    launch = Launcher(clear_padding, torch.device("cuda", 0), **constants)
+    x, end = torch.empty(1024, device="cuda"), torch.empty(1, dtype=torch.int32, device="cuda")
+    calls = [(x, end, 32), (x[1:], end, 32), (x.half(), end, 32), (x, end, 33)]
+    null_gpu.counts()
+    for arguments in 2 * calls:
+        launch((1, 1, 1), *arguments)
+    assert null_gpu.counts()["launch: clear_padding"] == 2 * len(calls)
+    theirs = {clear_padding[1,](*arguments, **constants).hash for arguments in calls}
+    assert len(theirs) == 3  # The length makes no new kernel.
+    assert {kernel.hash for kernel in launch._compiled.values()} == theirs
+
+
+def test_the_benchmark_of_host_time_runs_and_chvit_launches_less(tmp_path):
+    command = [sys.executable, "bench/host_time.py", "--pairs", "2", "--out", tmp_path]
+    subprocess.run(command, cwd=gpu.ROOT, check=True)
+    rows = json.loads((tmp_path / "host_time.json").read_text())["rows"]
+    assert [row["mode"] for row in rows] == ["training", "inference"]
+    assert all(0 < row["chvit launches"] < row["plain launches"] / 2 for row in rows), rows
