@@ -11,6 +11,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from chvit.devices import is_first_process
 from chvit.options import Options, base_type, flag
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -76,8 +77,6 @@ class _Stderr(logging.Handler):
 
 def show_messages() -> None:
     """Print the library's messages, once however many processes run."""
-    from chvit.training.hardware import is_first_process
-
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a class name may not fit the terminal's encoding
     logger = logging.getLogger("chvit")

@@ -4,7 +4,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from chvit.data.augment import FLIPS, ROTATIONS
 from chvit.data.config import ReadConfig
@@ -13,6 +13,7 @@ from chvit.data.windows import FITS
 from chvit.options import option
 
 HCS_MODES = ("balanced", "sample", "batch", "none")
+DINO_MODEL = "channelvit_small"  # the ChannelViT paper found channel sampling to make DINO unstable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +107,9 @@ class RunConfig(ReadConfig):
     logger_args: dict[str, Any] | None = option(None, "Hardware", "Its keywords, as project=cells.", free=True)
 
 
+Config = TypeVar("Config", bound=RunConfig)
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(RunConfig):
     """Supervised training, on labels or on masks."""
@@ -129,3 +133,38 @@ class TrainConfig(RunConfig):
         if isinstance(weights := self.class_weights, Mapping):
             object.__setattr__(self, "class_weights", ",".join(f"{name}={value}" for name, value in weights.items()))
         super().__post_init__()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainConfig(RunConfig):
+    """The first few fields are those of every run, with other defaults."""
+
+    model: str | None = option(None, "Model", f"A model's name. Default: {DINO_MODEL}; with hcs_ for mae.")
+    val_fraction: float = option(0.0, "Data", "The share held out, without a `split` column.", least=0, below=1)
+    min_area: float = option(
+        0.4, "Augmentation", "The smallest global crop, and the largest local one.", least=0.01, most=1
+    )
+    intensity: float = option(0.1, "Augmentation", "Random gain and offset of each channel.", least=0, below=1)
+    clip_grad: float | None = option(3.0, "Optimisation", "Clip the gradient to this norm.", least=1e-12)
+
+    method: str = option("dino", "Model", "Self-distillation, or filling in hidden patches.", choices=("dino", "mae"))
+    local_crops: int = option(8, "Augmentation", "Small views of each image, beside the two global ones.", least=0)
+    local_size: int | None = option(
+        None, "Augmentation", "Their side. Default: 96/224 of --img-size, in whole patches.", least=1
+    )
+    local_min_area: float = option(0.05, "Augmentation", "The smallest local crop.", least=0.001, most=1)
+    brightness: float = option(0.4, "Augmentation", "Random gain and offset of all channels alike.", least=0, below=1)
+    blur: float | None = option(
+        None, "Augmentation", "The largest sigma of a random blur; 0 for none. Default: 2 at 224 px.", least=0, most=64
+    )
+
+    prototypes: int = option(65536, "DINO", "Outputs of the head.", least=2)
+    head_width: int = option(2048, "DINO", "Its hidden layers.", least=1)
+    bottleneck: int = option(256, "DINO", "The length of a prototype.", least=2)
+    freeze_epochs: float = option(1.0, "DINO", "The prototypes do not learn for this long.", least=0)
+    start_teacher_temperature: float = option(0.04, "DINO", "At the first step.", least=1e-3)
+    teacher_temperature: float = option(0.07, "DINO", "After its warm-up. The student's is 0.1.", least=1e-3)
+    teacher_warmup_epochs: float | None = option(None, "DINO", "Default: 0.3 of the epochs, up to 30.", least=0)
+    teacher_momentum: float | None = option(
+        None, "DINO", "Where its cosine to 1 starts. Default: 0.996, less below 5,000 steps.", least=0, below=1
+    )

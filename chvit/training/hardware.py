@@ -1,42 +1,28 @@
-"""Devices, processes and loggers, through Lightning Fabric."""
+"""How a run uses its machines: processes, workers, compiling and capturing, and what to say when they give out."""
 
-import importlib
 import logging
-import os
-from pathlib import Path
-from typing import Any
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
 from chvit.data.parallel import usable_cores
-from chvit.devices import device_type
-from chvit.errors import InputError, MissingExtraError, require
+from chvit.devices import check_gpus, device_type, launch
+from chvit.errors import InputError, require
 from chvit.training.config import RunConfig
 
-_LOGGERS = {
-    "tensorboard": "TensorBoardLogger",
-    "wandb": "WandbLogger",
-    "mlflow": "MLFlowLogger",
-    "comet": "CometLogger",
-    "csv": "CSVLogger",
-}
+log = logging.getLogger("chvit")
 
 
 def topology(config: RunConfig) -> tuple[int, int]:
     """Processes per node, and nodes. Under torchrun or srun the launcher has already decided."""
-    env = os.environ
-    if "TORCHELASTIC_RUN_ID" in env:
-        devices = int(env["LOCAL_WORLD_SIZE"])
-        return devices, int(env["WORLD_SIZE"]) // devices
-    if int(env.get("SLURM_NTASKS", "1")) > 1 and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
-        nodes = int(env.get("SLURM_NNODES", "1"))
-        return int(env["SLURM_NTASKS"]) // nodes, nodes
+    found = launch()
+    if found.by == "torchrun" or (found.size > 1 and not found.is_interactive):
+        return found.size // found.nodes, found.nodes
     return config.devices or 1, config.nodes or 1
-
-
-def is_first_process() -> bool:
-    """Whether this is rank 0, before the processes have met."""
-    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
 
 
 def loader_workers(config: RunConfig, device: torch.device) -> int:
@@ -55,22 +41,14 @@ def make_fabric(config: RunConfig) -> Any:
     for option, given, actual in (("--devices", config.devices, devices), ("--nodes", config.nodes, nodes)):
         if given not in (None, actual):
             raise InputError(f"{option} is {given}, and the launcher started {actual}; pass {option} {actual}")
-    if accelerator == "cuda" and devices > torch.cuda.device_count():
-        raise InputError(f"--devices is {devices}, and this process sees {torch.cuda.device_count()} GPU(s)")
-    if devices * nodes == 1:
-        return lightning.Fabric(accelerator=accelerator, devices=1, precision="32-true")
-    plugins = []
-    if os.environ.get("SLURM_NTASKS") == "1" and "TORCHELASTIC_RUN_ID" not in os.environ:
-        plugins = [lightning.plugins.environments.LightningEnvironment()]  # one task that starts the others itself
-    strategy = lightning.strategies.DDPStrategy()
-    return lightning.Fabric(
-        accelerator=accelerator,
-        devices=devices,
-        num_nodes=nodes,
-        strategy=strategy,
-        precision="32-true",
-        plugins=plugins,
-    )
+    if accelerator == "cuda":
+        check_gpus(devices)
+    several: dict[str, Any] = {}
+    if devices * nodes > 1:
+        several = {"num_nodes": nodes, "strategy": lightning.strategies.DDPStrategy()}
+        if launch().by not in (None, "torchrun") and launch().size == 1:  # one SLURM task that starts the others
+            several["plugins"] = [lightning.plugins.environments.LightningEnvironment()]
+    return lightning.Fabric(accelerator=accelerator, devices=devices, precision="32-true", **several)
 
 
 def _is_not_about_tf32(record: logging.LogRecord) -> bool:
@@ -78,28 +56,61 @@ def _is_not_about_tf32(record: logging.LogRecord) -> bool:
     return "set_float32_matmul_precision" not in record.getMessage()
 
 
-def make_logger(config: RunConfig, folder: Path) -> Any:
-    """The Lightning logger that `--logger` names, writing under `folder` unless its keywords say otherwise."""
-    assert config.logger is not None
-    base = require("lightning.fabric.loggers", "train").Logger
-    keywords = dict(config.logger_args or {})
-    if (short := _LOGGERS.get(config.logger.lower())) is not None:
-        module, name = "lightning.pytorch.loggers", short
-        keywords.setdefault("offline_directory" if short == "CometLogger" else "save_dir", str(folder))
-    else:
-        module, _, name = config.logger.rpartition(".")
+class Speed(NamedTuple):
+    """`static` says that batches are padded to one shape."""
+
+    compile: bool
+    cuda_graph: bool
+    static: bool
+
+    @classmethod
+    def choose(cls, config: RunConfig, untraceable: str | None, on_gpu: bool) -> "Speed":
+        steady = config.hcs in ("balanced", "none")
+        compile = on_gpu if config.compile is None else config.compile
+        cuda_graph = on_gpu and steady if config.cuda_graph is None else config.cuda_graph
+        if untraceable and (compile or cuda_graph):
+            log.warning(f"The step cannot be compiled or captured, and runs without: {untraceable}.")
+            compile = cuda_graph = False
+        elif cuda_graph and not (on_gpu and steady):
+            reason = f"its shapes vary with --hcs {config.hcs}; use --hcs balanced" if on_gpu else "there is no GPU"
+            log.warning(f"The step cannot be captured as a CUDA graph, and runs without: {reason}.")
+            cuda_graph = False
+        return cls(compile, cuda_graph, steady and (compile or cuda_graph))
+
+
+@contextmanager
+def asked_to_stop() -> Iterator[threading.Event]:
+    """Inside, SIGTERM only sets the event, so that the loop can stop between two steps."""
+    asked = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield asked
+        return
+    previous = signal.signal(signal.SIGTERM, lambda *_: asked.set())
     try:
-        kind = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError):
-        kind = None
-    if not (isinstance(kind, type) and issubclass(kind, base)):
+        yield asked
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
+
+
+@contextmanager
+def advising(config: RunConfig) -> Iterator[None]:
+    """Inside, the failures that other options would avoid become errors that name those options."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
         raise InputError(
-            f"--logger is {config.logger!r}; it must be one of {', '.join(_LOGGERS)}, or a Lightning logger's "
-            "import path"
-        )
-    try:
-        return kind(**keywords)
-    except ImportError as error:
-        raise MissingExtraError(f"--logger {config.logger} needs its own package: {error}") from None
-    except TypeError as error:
-        raise InputError(f"--logger-args do not suit {name}: {error}") from None
+            f"the GPU is out of memory; pass --resume --accumulate {2 * config.accumulate}, which runs each batch in "
+            "smaller parts"
+        ) from None
+    except (RuntimeError, ValueError) as error:
+        if "DataLoader worker" in str(error) and isinstance(error, RuntimeError):
+            raise InputError(
+                "a process that reads the images has died, most often for lack of memory or of shared memory "
+                "(/dev/shm); pass --resume with fewer --workers"
+            ) from None
+        if "more than 1 value per channel" in str(error):
+            raise InputError(
+                "this model has batch norm, which needs two images at a time; raise --batch-size, or lower --devices "
+                "or --accumulate"
+            ) from None
+        raise

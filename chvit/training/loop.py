@@ -1,12 +1,12 @@
-"""The run loop: processes, schedules, accumulation, validation, checkpoints and resuming, for any objective."""
+"""The run loop: steps, epochs and checkpoints, for any objective and in any number of processes."""
 
 import logging
 import math
 import os
+import signal
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,29 +14,24 @@ import torch
 from torch import Tensor, nn
 
 from chvit.data.batch import Batch
-from chvit.data.loader import EvaluationBatches, TrainingBatches, load, make_batch
+from chvit.data.loader import EvaluationBatches, TrainingBatches, load
 from chvit.data.progress import progress_bar
 from chvit.data.splits import SPLITS, TRAIN, VAL
-from chvit.devices import autocast, autocast_dtype
+from chvit.devices import autocast, autocast_dtype, device_type, is_first_process
 from chvit.errors import InputError
-from chvit.runs import report
 from chvit.runs.folder import RunFolder
 from chvit.runs.schedules import Progress, cosine, learning_rate
 from chvit.training import hardware
 from chvit.training.checkpoint import LoopState, load_checkpoint, save_checkpoint
 from chvit.training.objectives.base import Objective
 from chvit.training.prepare import TrainingData
-from chvit.training.speed import Speed, describe
+from chvit.training.reporting import Reporter, make_logger
 from chvit.training.step import Part, Step, adamw
-from chvit.training.stopping import EXIT_STATUS, asked_to_stop
 from chvit_kernels.backends import repeatable_on_cpu
 
 log = logging.getLogger("chvit")
 
 _GPU_STEPS_PER_CHECK = 20  # reading the loss makes the host wait for the device
-_SECONDS_PER_PLOT = 30
-_LEAST_GAIN = 0.01  # over the baseline, for a run to count as having learnt
-_IMAGES_DRAWN = 4
 
 
 class DivergedError(InputError):
@@ -59,9 +54,9 @@ def fit(
     fingerprint = data.images.fingerprint()
     run.check_data(fingerprint)
     fabric = hardware.make_fabric(data.config)
-    if data.config.logger is not None and hardware.is_first_process():
-        loggers = [*loggers, hardware.make_logger(data.config, run.path)]
-    speed = Speed.choose(data.config, objective.untraceable)
+    if data.config.logger is not None and is_first_process():
+        loggers = [*loggers, make_logger(data.config, run.path)]
+    speed = hardware.Speed.choose(data.config, objective.untraceable, device_type(data.config.accelerator) == "cuda")
     if speed.cuda_graph and hardware.topology(data.config) != (1, 1):
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # as PyTorch's notes ask, before DDP is captured
     fabric.launch()  # the ranks meet here, so each has looked at the folder before rank 0 writes to it
@@ -73,33 +68,14 @@ def fit(
                 record["regions"] = [[*box, split] for box, split in zip(boxes.tolist(), splits, strict=True)]
             stack.enter_context(run.writing(data.config, data.images.splits, data=fingerprint, **record))
         fabric.barrier()
-        loop = _Loop(fabric, objective, speed, data, run, loggers if fabric.is_global_zero else (), callbacks)
         status = "failed"
         try:
-            with repeatable_on_cpu():  # so that a resumed run multiplies as its first part did
+            loop = _Loop(fabric, objective, speed, data, run, loggers, callbacks)
+            with hardware.advising(data.config), repeatable_on_cpu():  # A resumed run multiplies as its first part did.
                 loop.train()
             status = "success"
-        except torch.OutOfMemoryError:
-            raise InputError(
-                f"the GPU is out of memory; pass --resume --accumulate {2 * data.config.accumulate}, which runs each "
-                "batch in smaller parts"
-            ) from None
-        except RuntimeError as error:
-            if "DataLoader worker" not in str(error):
-                raise
-            raise InputError(
-                "a process that reads the images has died, most often for lack of memory or of shared memory "
-                "(/dev/shm); pass --resume with fewer --workers"
-            ) from None
-        except ValueError as error:
-            if "more than 1 value per channel" not in str(error):
-                raise
-            raise InputError(
-                "this model has batch norm, which needs two images at a time; raise --batch-size, or lower --devices "
-                "or --accumulate"
-            ) from None
         finally:
-            for logger in loop.loggers:
+            for logger in loggers if fabric.is_global_zero else ():
                 logger.finalize(status)
         fabric.barrier()
 
@@ -109,13 +85,13 @@ class _Loop:
         self,
         fabric: Any,
         objective: Objective,
-        speed: Speed,
+        speed: hardware.Speed,
         data: TrainingData[Any],
         run: RunFolder,
         loggers: Sequence[Any],
         callbacks: Sequence[Any],
     ) -> None:
-        self.fabric, self.data, self.run, self.loggers, self.callbacks = fabric, data, run, loggers, callbacks
+        self.fabric, self.data, self.run, self.callbacks = fabric, data, run, callbacks
         self.config = config = data.config
         self.device: torch.device = fabric.device
         if fabric.world_size > 1 and self.device.type == "cuda":
@@ -153,15 +129,13 @@ class _Loop:
             max_channels=config.max_channels,
             reads_undrawn=objective.reads_undrawn,
         )
-        writes = fabric.is_global_zero
-        self.keeps_best = writes and objective.metric is not None and VAL in data.images.splits and run.claim(run.best)
-        self.draws = writes and objective.picture is not None and run.claim(run.path / objective.picture)
+        self.reporter = Reporter(objective, data, run, loggers) if fabric.is_global_zero else None
         self.workers = hardware.loader_workers(config, self.device)
         self.unread: dict[str, Tensor] = {}  # sums of metrics that are still on the device
         self.described = self.stopping = False
         self.step_done = torch.cuda.Event() if self.device.type == "cuda" else None
         self.saved_step = self.state.step
-        self.saved_at = self.plotted_at = self.timed_at = time.monotonic()
+        self.saved_at = self.timed_at = time.monotonic()
 
     @property
     def progress(self) -> Progress:
@@ -172,14 +146,12 @@ class _Loop:
         steps_per_check = _GPU_STEPS_PER_CHECK if self.device.type == "cuda" else 1
         if self.state.step:
             log.info(f"Resuming at step {self.state.step:,} of {total:,}.")
-        for logger in self.loggers:
-            logger.log_hyperparams(asdict(self.config))
         batches = load(self.batches, range(self.state.step * parts, total * parts), self.workers, self.device)
         self.objective.train()
         if self.step.compiles:
             log.info("Compiling the step, which can take minutes. --no-compile starts at once, and trains more slowly.")
         shown = self.config.progress and self.fabric.is_global_zero
-        with asked_to_stop() as self.terminated, closing(batches), progress_bar(shown) as bar:
+        with hardware.asked_to_stop() as self.terminated, closing(batches), progress_bar(shown) as bar:
             task = bar.add_task("Training", total=total, completed=self.state.step)
             while self.state.step < total:
                 self._step(batches)
@@ -194,16 +166,8 @@ class _Loop:
                     bar.update(task, description=f"Epoch {epoch}/{self.config.epochs}, loss {loss:.4f}")
                 if self.stopping and self.state.step < total:
                     self._stop()
-        if self.fabric.is_global_zero:
-            self._publish(plot=True)  # a kill may have come between the last checkpoint and these files
-            self.run.update_record(status="finished", best=self.state.best)
-            self._summarise()
-
-    def _summarise(self) -> None:
-        if best := self.state.best:
-            log.info(report.summary(best, self.state.history))
-            if best["baseline"] is not None and best["score"] <= best["baseline"] + _LEAST_GAIN:
-                log.warning("The model is no better than that constant answer. Check the labels, or train for longer.")
+        if self.reporter:
+            self.reporter.finish(self.state)
 
     def _step(self, batches: Iterator[Batch]) -> None:
         config, progress, objective = self.config, self.progress, self.objective
@@ -226,8 +190,8 @@ class _Loop:
             # On one rank alone, since ranks need not settle in the same step. They get equal shares of the tokens.
             tokens = round(sum(map(objective.tokens, fetched)) / sum(batch.share for batch in fetched))
             self.described = True
-            if self.fabric.is_global_zero:
-                self.run.update_record(step=describe(self.step, objective.feed.route, tokens))
+            if self.reporter:
+                self.reporter.describe(self.step, tokens)
         self._call("on_train_batch_end", self.progress)
 
     def _fetch(self, batches: Iterator[Batch]) -> list[Batch]:
@@ -277,25 +241,14 @@ class _Loop:
         if not math.isfinite(scores.get("loss", scores.get("label_loss", 0.0))):
             self._diverge("the validation loss")
         state.history.append(row)
-        self._keep_if_best(scores, baseline)
+        if self.reporter:
+            self.reporter.keep_if_best(state, baseline)
         state.sums, state.seconds, state.waited = {}, 0.0, 0.0
         self._checkpoint()
-        log.info(report.epoch_line(row, self.config.epochs))
-        for logger in self.loggers:
-            logger.log_metrics({name: value for name, value in row.items() if name != "step"}, step=state.step)
-            logger.save()
+        if self.reporter:
+            self.reporter.log_epoch(row)
         self._call("on_train_epoch_end", row)
         self.timed_at = time.monotonic()
-
-    def _keep_if_best(self, scores: dict[str, float], baseline: float | None) -> None:
-        """Before the checkpoint: a run that is killed between the two repeats this epoch, and writes the file again."""
-        metric, best = self.objective.metric, self.state.best
-        if metric is None or not math.isfinite(score := scores.get(metric, math.nan)):
-            return
-        if best is None or (score <= best["score"] if metric == "loss" else score >= best["score"]):
-            self.state.best = {"metric": metric, "score": score, "epoch": len(self.state.history), "baseline": baseline}
-            if self.keeps_best:
-                self.objective.save(self.run.best)
 
     def _validate(self) -> dict[str, float]:
         rows, ranks = self.data.images.rows_of(VAL), self.fabric.world_size
@@ -318,38 +271,16 @@ class _Loop:
         broken = torch.stack([~value.isfinite().all() for value in self.objective.state_dict().values()]).any()
         if self._sum_over_ranks(broken.double()).item():
             self._diverge("a weight")
-        if self.fabric.is_global_zero:
+        if self.reporter:
             save_checkpoint(self.run.checkpoint, self.objective, self.optimizer, self.state)
-            self._publish(plot=time.monotonic() - self.plotted_at > _SECONDS_PER_PLOT)
+            self.reporter.publish(self.state.history)
         self.saved_step, self.saved_at = self.state.step, time.monotonic()
-
-    def _publish(self, plot: bool) -> None:
-        self.objective.save(self.run.model)
-        if self.state.history:
-            report.write_metrics(self.run.metrics, self.state.history)
-            if plot:
-                report.plot_curves(self.run.curves, self.state.history)
-                self._draw()
-                self.plotted_at = time.monotonic()
-
-    def _draw(self) -> None:
-        if self.draws and self.objective.picture:
-            images = self.data.images
-            rows = images.rows_of(VAL if VAL in images.splits else TRAIN)
-            rows = rows[:: math.ceil(len(rows) / _IMAGES_DRAWN)]
-            keep = images.available(rows)
-            keep &= keep.cumsum(1) <= (self.config.max_channels or keep.shape[1])
-            self.objective.eval()
-            with torch.no_grad():
-                batch = make_batch(images, rows, self.data.framing, keep).to(self.device)
-                self.objective.draw(batch, self.run.path / self.objective.picture)
-            self.objective.train()
 
     def _stop(self) -> NoReturn:
         """After SIGTERM, once the checkpoint is written."""
         self.fabric.barrier()
         log.warning(f"Stopped by SIGTERM. Step {self.saved_step:,} is saved; --resume goes on from there.")
-        raise SystemExit(EXIT_STATUS if self.fabric.is_global_zero else 0)
+        raise SystemExit(128 + signal.SIGTERM if self.fabric.is_global_zero else 0)
 
     def _diverge(self, what: str) -> NoReturn:
         if not self.fabric.is_global_zero:

@@ -1,36 +1,77 @@
-"""The defaults that depend on the model's width and on the run's length. docs/recipe.md has the measurements."""
+"""The defaults that depend on the data, on the model's width and on the run's length."""
 
 import math
 from dataclasses import replace
-from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
+from chvit.data.dataset import ImageSet
+from chvit.data.splits import TRAIN
+from chvit.errors import InputError
 from chvit.models.base import Backbone
 from chvit.models.layers.encoder import Encoder
 from chvit.options import warn_unused
-from chvit.runs.schedules import default_learning_rate
-from chvit.training.config import RunConfig
-
-Config = TypeVar("Config", bound=RunConfig)
+from chvit.runs.schedules import default_batch_size, default_learning_rate
+from chvit.training.config import Config, PretrainConfig, RunConfig
+from chvit.training.hardware import topology
 
 PAPER_STD = 0.02
 _SHORT, _LONG = 5_000, 20_000  # steps
 
 
-def with_recipe(config: Config, backbone: Backbone, rows: int, is_new: bool, tuned: bool = True) -> Config:
+def with_data_defaults(config: Config, images: ImageSet, size_multiple: int) -> Config:
+    """`config` with its framing, the length of its epochs and the size of its batches."""
+    rows = images.rows_of(TRAIN)
+    sizes = images.sizes(rows)
+    fit = config.fit or ("resize" if images.masks is None else "crop")
+    img_size = config.img_size
+    if img_size is None:
+        natural = min(224, (config.crop_size or 96) if images.has_centres else int(np.median(sizes.min(1))))
+        multiple = max(size_multiple, config.patch_size or default_patch_size(natural))
+        img_size = max(1, natural // multiple) * multiple
+    if images.masks is not None and (fit != "crop" or config.crop_size not in (None, img_size)):
+        raise InputError("segmentation works at the images' own scale; leave out --fit and --crop-size")
+    repeats = config.repeats or 1
+    if config.repeats is None and fit == "crop" and not images.has_centres:
+        repeats = int(np.clip(np.median(sizes.prod(1)) // img_size**2, 1, 256))
+    draws = len(rows) * repeats
+    devices, nodes = topology(config)
+    parts = devices * nodes * config.accumulate
+    batch_size = min(config.batch_size or max(default_batch_size(draws, 32), parts), draws)
+    if batch_size < parts:
+        raise InputError(
+            f"a batch of {batch_size} image(s) cannot be shared by {devices * nodes} process(es) in "
+            f"{config.accumulate} part(s) each; raise --batch-size, or lower --devices or --accumulate"
+        )
+    return replace(
+        config,
+        fit=fit,
+        img_size=img_size,
+        repeats=repeats,
+        batch_size=config.batch_size or batch_size,
+        warmup_epochs=min(10, config.epochs / 10) if config.warmup_epochs is None else config.warmup_epochs,
+    )
+
+
+def default_patch_size(img_size: int) -> int:
+    return 16 if img_size >= 128 else 8 if img_size >= 32 else 4
+
+
+def with_recipe(config: Config, backbone: Backbone, rows: int, is_new: bool) -> Config:
     """`config` with its rate and its initial deviations. A backbone that `is_new` is scaled to those.
 
     A short run of a ChannelViT or a ViT from scratch gets values that learn fast, a long one gets the paper's, and one
-    in between gets values in between. Any other run, and one that is not `tuned`, gets the paper's.
+    in between gets values in between. Any other run, and one of DINO, gets the paper's.
     """
     assert config.batch_size and config.repeats
     batch_size = min(config.batch_size, rows * config.repeats)
     steps = config.epochs * (rows * config.repeats // batch_size)
     shortness = min(1.0, max(0.0, math.log(_LONG / steps, _LONG / _SHORT)))
     papers = fast = {"lr": default_learning_rate(batch_size), "embedding_std": PAPER_STD, "weight_std": PAPER_STD}
-    if tuned and config.init is None and backbone.has_patch_tokens:
+    is_dino = isinstance(config, PretrainConfig) and config.method == "dino"
+    if not is_dino and config.init is None and backbone.has_patch_tokens:
         width = backbone.num_features
         fast = {"lr": min(3e-3, 0.128 / width), "embedding_std": 0.5, "weight_std": 0.64 / math.sqrt(width)}
     unset = [name for name in papers if getattr(config, name) is None]

@@ -135,7 +135,7 @@ def test_a_channelvit_segments_with_any_bands_and_is_validated_by_region(scene, 
 
 def test_no_training_crop_touches_a_validation_crop(scene):
     config = TrainConfig.build({"img_size": 8, "patch_size": 4, "region": 32})
-    images = prepare(open_manifest(write_table("p.csv", points(scene[0], 3)), config), config, label="label").images
+    images = prepare(open_manifest(write_table("p.csv", points(scene[0], 3)), config), config).images
     training, held = (images.centres[images.rows_of(split)] for split in (TRAIN, VAL))
     assert len(training) > 2 * len(held) > 100
     assert np.abs(training[:, None] - held).max(2).min() >= 8

@@ -45,7 +45,7 @@ def test_the_recipe(rehearse):
 @pytest.mark.parametrize("make", [small_sets.digits, small_sets.pines])
 def test_a_small_set_can_be_trained_on(tmp_path, make):
     config = TrainConfig.build({"img_size": 3, "patch_size": 3})
-    assert len(prepare(open_manifest(make(tmp_path), config, False), config, label="label").images.classes) >= 10
+    assert len(prepare(open_manifest(make(tmp_path), config), config).images.classes) >= 10
 
 
 def test_large_jobs(rehearse, tmp_path):

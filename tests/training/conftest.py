@@ -63,7 +63,7 @@ def captures(monkeypatch):
         noting("record"), noting("release")
     else:
         monkeypatch.setattr(capture, "recorder_for", lambda _: TapeRecorder(events))
-        monkeypatch.setattr("chvit.training.speed.device_type", lambda _: "cuda")
+        monkeypatch.setattr("chvit.training.loop.device_type", lambda _: "cuda")
         # A tape runs each operator again, so it can hold those that read lengths on the host.
         monkeypatch.setattr("chvit.training.step.why_not_capturable", lambda _: None)
     return events
