@@ -1,4 +1,4 @@
-# The phase of the cell cycle, with or without the DNA stain, in minutes on a CPU. See docs/recipe.md.
+# The phase of the cell cycle, with or without the DNA stain, in minutes on a CPU. See docs/results.md.
 model: hcs_channelvit_tiny
 model_args: {embed_dim: 64, depth: 3, num_heads: 4}
 crop_size: 40

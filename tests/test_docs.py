@@ -14,9 +14,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-# Reference pages, and those whose commands need a GPU, a download or many minutes.
-NOTHING_TO_RUN = {"architecture", "comparison", "demo", "limits", "many-gpus", "options"}
-NOTHING_TO_RUN |= {"recipe", "reproducing", "runs", "verification"}
+# Their commands need a GPU or a download.
+NOTHING_TO_RUN = {"developing", "reproducing"}
 LANGUAGES = {"python", "bash", "text", "yaml", "json", "csv", "toml"}
 
 
