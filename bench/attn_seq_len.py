@@ -6,12 +6,12 @@ Axial attention stands beside them, with the peers that can take its mask.
 import warnings
 from functools import partial
 
-import harness
 import torch
-from attention_peers import AXIAL_PEERS, OURS, OURS_AXIAL, PEERS, TORCH_VARLEN, NotApplicable, Peer, varlen_kernel
-from harness import DEVICE, DTYPE, ON_GPU, Report, Row
+from lib import harness
+from lib.attention_peers import AXIAL_PEERS, OURS, OURS_AXIAL, PEERS, TORCH_VARLEN, NotApplicable, Peer, varlen_kernel
+from lib.harness import DEVICE, DTYPE, ON_GPU, Report, Row
+from lib.workloads import Workload
 from torch import Tensor
-from workloads import Workload
 
 from chvit_kernels.attention import reference
 from chvit_kernels.axial_attention.reference import sees

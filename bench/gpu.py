@@ -19,18 +19,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-import ladder_row
-from gpu_jobs import ROOT, Job, Wave, run_part
-from gpu_results import Results
-from harness import DEVICE, NULL_GPU, ON_GPU
-from ladder import RUNGS, absent
+from lib import ladder_row
+from lib.gpu_jobs import ROOT, Job, Wave, run_part
+from lib.gpu_results import Results
+from lib.harness import DEVICE, NULL_GPU, ON_GPU
+from lib.ladder import RUNGS, absent
+from lib.op_cases import OPS
 
 from chvit_kernels import tiles
 
 PARTS = ("first", "tune", "rest")
 SECONDS = 405  # for a part's jobs; the rest of the seven minutes is for stopping them and saving
-SCRIPTS = ("train_step", "attn_seq_len", "scale_attn", "patch_embed", "layer_norm", "scaling", "hcs_balance", "loader")
-BENCHES = (*SCRIPTS, "profile")
+FOLDERS = {"scaling": "cpu/", "hcs_balance": "cpu/", "loader": "commands/"}
+BENCHES = ("train_step", "attn_seq_len", *OPS, *FOLDERS, "profile")
 HEADLINE = "tests/tools/test_headline_shapes.py"
 LARGE = "2_to_the_31 or fit_with_checkpointing"  # the tests that take up to 60 GB
 
@@ -63,7 +64,8 @@ class Schedule:
     def rest(self) -> list[Wave]:
         (checks, large), sanitize = self.parity(), self.sanitize()[0]
         first, *others = checks.lanes
-        seconds = {"scale_attn": 20, "patch_embed": 35, "layer_norm": 20, "scaling": 20, "profile": 50}
+        # The ops that have a target. `bench` has the others.
+        seconds = {"scale_attention": 20, "patch_embed": 35, "add_layer_norm": 20, "scaling": 20, "profile": 50}
         seconds |= {"train_step": 35, "loader": 15, "hcs_balance": 20}
         return [
             Wave(120, [[self.extension(), *first], *others]),
@@ -115,7 +117,9 @@ class Schedule:
         if name == "train_step":  # `first` has the headline; the other workloads go before its variants.
             workloads = ["--workloads", "so2sat", "camelyon", "jump8", "jump16"]
             return self.script(name, name, *workloads, "--seconds", "{seconds}", margin=12)
-        return self.script(name, name)
+        if name in OPS:
+            return self.script(name, "ops", "--op", name)
+        return self.script(name, FOLDERS.get(name, "") + name)
 
     def script(self, name: str, script: str, *arguments: str, margin: float = 0) -> Job:
         sizes = ["--toy"] if self.toy else []

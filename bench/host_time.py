@@ -12,13 +12,13 @@ import sys
 import time
 from collections.abc import Callable
 
-import harness
 import torch
-from harness import DEVICE, Row
-from ladder import DROP_PATH
-from plain_model import Block
+from lib import harness
+from lib.harness import DEVICE, Row
+from lib.ladder import DROP_PATH
+from lib.plain_model import Block
+from lib.workloads import WORKLOADS
 from torch import Tensor, nn
-from workloads import WORKLOADS
 
 import chvit
 from chvit_kernels import use_backend

@@ -10,13 +10,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-import harness
 import torch
+from lib import harness
+from lib.workloads import WORKLOADS, Workload
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from workloads import WORKLOADS, Workload
 
 import chvit
 from chvit_kernels import use_backend

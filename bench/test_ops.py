@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-import harness
 import pytest
 import torch
-from harness import ON_GPU
-from op_cases import OPS, case
+from lib import harness
+from lib.harness import ON_GPU
+from lib.op_cases import OPS, both_passes, outputs
+from lib.workloads import WORKLOADS
 from torch import Tensor
-from workloads import WORKLOADS
 
 from chvit_kernels import use_backend
 
@@ -19,19 +19,16 @@ JUMP = replace(WORKLOADS["jump16"], batch=64 if ON_GPU else 2)
 @pytest.mark.parametrize("backend", ["auto", "torch", "triton"] if ON_GPU else ["torch"])
 @pytest.mark.parametrize("op", OPS)
 def test_forward_and_backward(benchmark: Any, op: str, backend: str) -> None:
-    function, inputs = case(op, JUMP, 2 * JUMP.batch * 49)
-    with use_backend(backend):
-        out = function(*inputs)
-    with use_backend("torch"):
-        harness.check_close(out.detach(), function(*inputs).detach())
-    cotangent = torch.randn_like(out)
+    case = next(OPS[op](JUMP))
+    cotangents = [torch.randn_like(out) for out in outputs(case.plain, case.inputs)]
 
-    def step() -> tuple[Tensor, ...]:
-        grads = torch.autograd.grad(function(*inputs), inputs, cotangent)
+    def step() -> list[Tensor]:
+        found = both_passes(case.op, case.inputs, cotangents)
         if ON_GPU:
             torch.cuda.synchronize()
-        return grads
+        return found
 
     benchmark.group = op
     with use_backend(backend):
-        assert all(grad.isfinite().all() for grad in benchmark(step))
+        for got, expected in zip(benchmark(step), both_passes(case.plain, case.inputs, cotangents), strict=True):
+            harness.check_close(got, expected)

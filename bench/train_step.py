@@ -8,17 +8,13 @@ import sys
 import time
 from dataclasses import replace
 
-import from_files
-import harness
-import ladder
-import ladder_ratios
-import ladder_row
 import torch
-from gpu_jobs import OUT_OF_TIME, Job, run_part
-from harness import ON_GPU, Report, Row
-from ladder import FROM_FILES, OURS, RUNGS, VARIANTS, Bench, absent
-from ladder_row import Label, figures, labelled, one_round, warm_up
-from workloads import WORKLOADS, Workload
+from lib import from_files, harness, ladder, ladder_ratios, ladder_row
+from lib.gpu_jobs import OUT_OF_TIME, Job, run_part
+from lib.harness import ON_GPU, Report, Row
+from lib.ladder import FROM_FILES, OURS, RUNGS, VARIANTS, Bench, absent
+from lib.ladder_row import Label, figures, labelled, one_round, warm_up
+from lib.workloads import WORKLOADS, Workload
 
 
 def add(report: Report, rows: list[Row]) -> None:

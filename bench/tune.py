@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-import harness
 import torch
-from harness import DEVICE, ON_GPU, Report
-from workloads import WORKLOADS
+from lib import harness
+from lib.harness import DEVICE, ON_GPU, Report
+from lib.workloads import WORKLOADS
 
 from chvit_kernels import graphs, plan_planes, tiles
 from chvit_kernels.attention.lengths import Lengths

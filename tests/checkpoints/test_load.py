@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from plain_model import PlainChannelViT
+from lib.plain_model import PlainChannelViT
 from torch import nn
 
 import chvit

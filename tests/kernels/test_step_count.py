@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from lib.workloads import WORKLOADS
 from step_count import count
-from workloads import WORKLOADS
 
 TWO_BLOCKS_AND_THE_LAST = replace(WORKLOADS["jump16"], depth=3)
 

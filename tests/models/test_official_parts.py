@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from plain_model import PlainChannelViT
+from lib.plain_model import PlainChannelViT
 from torch import nn
 
 import chvit

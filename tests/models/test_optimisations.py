@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-from plain_model import PlainChannelViT
+from lib.plain_model import PlainChannelViT
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import chvit

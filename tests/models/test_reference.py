@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from plain_model import PlainChannelViT
+from lib.plain_model import PlainChannelViT
 
 from chvit_kernels import use_backend
 from tests.models.common import golden_model, gradients

@@ -10,16 +10,14 @@ import tarfile
 import time
 
 import gpu
-import gpu_jobs
-import harness
-import ladder_ratios
 import pytest
-from gpu_jobs import Job, Wave, run_part
-from gpu_results import Results
-from ladder import OURS, PEER, SWAPPED, TRIMMED
-from ladder_row import Label
+from lib import gpu_jobs, harness, ladder_ratios
+from lib.gpu_jobs import Job, Wave, run_part
+from lib.gpu_results import Results
+from lib.ladder import OURS, PEER, SWAPPED, TRIMMED
+from lib.ladder_row import Label
 
-WAIT_FOR_TURN = f"PYTHONPATH=bench {sys.executable} -c 'import gpu_jobs; gpu_jobs.wait_for_turn()'"
+WAIT_FOR_TURN = f"PYTHONPATH=bench {sys.executable} -c 'from lib import gpu_jobs; gpu_jobs.wait_for_turn()'"
 
 
 def shell(name, script, **keywords):
@@ -163,7 +161,7 @@ def test_no_job_outlives_a_runner_that_is_killed_even_if_it_is_paused(tmp_path):
     script, wait_for_its_end = holder(tmp_path, detached=False)
     killer = f"{until(tmp_path / 'ready')}; {WAIT_FOR_TURN}; kill -KILL $PPID; sleep 600"
     lanes = [[shell("paused", f"{script}; sleep 600")], [shell("killer", killer, turn=600)]]
-    code = f"from gpu_jobs import *; run_part([Wave(0, {lanes})], time.monotonic() + 600, Path.cwd(), print)"
+    code = f"from lib.gpu_jobs import *; run_part([Wave(0, {lanes})], time.monotonic() + 600, Path.cwd(), print)"
     environment = os.environ | {"PYTHONPATH": str(gpu_jobs.ROOT / "bench")}
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment).returncode == -signal.SIGKILL
     wait_for_its_end()
@@ -174,12 +172,14 @@ def test_the_waves_of_a_part_fit_in_seven_minutes(part, tmp_path):
     assert sum(wave.seconds for wave in gpu.Schedule(False, tmp_path).waves(part)) <= gpu.SECONDS < 7 * 60
 
 
-def test_the_stages_of_the_release_run_jobs_of_the_three_parts(tmp_path):
+def test_a_stage_alone_runs_the_same_jobs_as_in_its_part(tmp_path):
     def commands(*stages):
         waves = [wave for stage in stages for wave in gpu.Schedule(False, tmp_path).waves(stage)]
         return {job.name: job.command for wave in waves for lane in wave.lanes for job in lane}
 
-    for stage in "build", "parity", "sanitize", *(f"bench:{name}" for name in gpu.BENCHES):
+    only_alone = {"varlen_attention", "cls_attention", "axial_attention", "mlp", "linear"}
+    assert all(commands(f"bench:{op}")[op][-2:] == ["--op", op] for op in only_alone)
+    for stage in "build", "parity", "sanitize", *(f"bench:{name}" for name in set(gpu.BENCHES) - only_alone):
         assert (own := commands(stage)) and all(commands(*gpu.PARTS)[name] == own[name] for name in own)
     assert "attention" in commands("tune:attention")["tune"]
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import gpu
 import pytest
 import torch
-from harness import NULL_GPU, NULL_NOTE
-from ladder_row import Label
+from lib.harness import NULL_GPU, NULL_NOTE
+from lib.ladder_row import Label
 
 on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run the real thing")
 # What the tests have here and a GPU machine lacks. It lacks pydantic too, but the newest Typer needs that.
@@ -91,7 +91,9 @@ def test_tune(tmp_path):
 @on_a_cpu
 def test_rest(tmp_path):
     page, files = at_toy_sizes("rest", tmp_path)
-    assert all(rows(files, f"{name}/{name}.json") for name in gpu.SCRIPTS if name != "attn_seq_len")
+    assert all(rows(files, f"{name}/{name}.json") for name in ("train_step", *gpu.FOLDERS))
+    for op in "scale_attention", "patch_embed", "add_layer_norm":
+        assert {"chvit torch", "eager", "torch.compile"} <= {row["peer"] for row in rows(files, f"{op}/ops.json")}
     assert b"2_to_the_31" in files["large/log.txt"] and b"2_to_the_31" not in files["parity/log.txt"]
     assert b"ms per step" in files["profile/log.txt"] and "it needs imagecodecs" in page
 

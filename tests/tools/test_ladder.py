@@ -5,15 +5,13 @@ import math
 import sys
 from dataclasses import replace
 
-import from_files
-import ladder
-import ladder_row
 import pytest
 import torch
 import train_step
-from compiling import NotAsLabelled, surely_compiled
-from plain_model import PlainChannelViT
-from workloads import WORKLOADS
+from lib import from_files, ladder, ladder_row
+from lib.compiling import NotAsLabelled, surely_compiled
+from lib.plain_model import PlainChannelViT
+from lib.workloads import WORKLOADS
 
 from chvit.errors import require
 

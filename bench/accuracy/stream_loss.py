@@ -5,10 +5,13 @@ two curves lie for no reason at all.
 """
 
 import csv
+import sys
 import tempfile
 from pathlib import Path
 
-import harness
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from lib import harness
 
 from chvit.training import train
 

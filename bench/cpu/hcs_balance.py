@@ -2,18 +2,22 @@
 
 import json
 import os
+import sys
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
 
-import harness
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from harness import Report
 from torch.nn.parallel import DistributedDataParallel
-from workloads import WORKLOADS, Workload
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from lib import harness
+from lib.harness import Report
+from lib.workloads import WORKLOADS, Workload
 
 import chvit
 from chvit.sampling import MODES

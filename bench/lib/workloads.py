@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
-from harness import ON_GPU
+from lib.harness import ON_GPU
 from torch import Tensor
 
 from chvit import sample_channels
@@ -22,6 +22,7 @@ class Workload:
     dim: int = 384
     depth: int = 12
     heads: int = 6
+    is_toy: bool = False
 
     @property
     def patches(self) -> int:
@@ -30,7 +31,8 @@ class Workload:
     def sized(self, toy: bool) -> "Workload":
         """This workload at a size for this machine."""
         if toy:
-            return replace(self, channels=min(self.channels, 4), side=2 * self.patch, batch=4, dim=32, depth=2, heads=2)
+            small = replace(self, channels=min(self.channels, 4), side=2 * self.patch, batch=4)
+            return replace(small, dim=32, depth=2, heads=2, is_toy=True)
         return self if ON_GPU else replace(self, batch=self.cpu_batch)
 
     def draw(self, mode: str | None, generator: torch.Generator | None = None) -> Tensor:

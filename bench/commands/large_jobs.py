@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import resource
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,13 +16,16 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import harness
 import numpy as np
 import rasterio
 import tifffile
 import torch
-from harness import Report
-from small_sets import clock
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from lib import harness
+from lib.harness import Report
+from lib.small_sets import clock
 
 import chvit
 from chvit.devices import autocast

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from compiling import surely_compiled
-from harness import DEVICE, ON_GPU
+from lib.compiling import surely_compiled
+from lib.harness import DEVICE, ON_GPU
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence

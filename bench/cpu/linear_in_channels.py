@@ -5,15 +5,20 @@ and each figure is the median of those rounds. The backends are those that `chvi
 """
 
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-import harness
 import torch
-from harness import Report
 from torch import Tensor
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from lib import harness
+from lib.harness import Report
 
 import chvit
 from chvit_kernels import use_backend

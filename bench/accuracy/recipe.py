@@ -1,11 +1,13 @@
 """Validation scores of the default recipe on three small sets, and with each of its parts undone."""
 
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import harness
-import small_sets
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from lib import harness, small_sets
 
 from chvit.data.tables.manifest import Manifest
 from chvit.runs.schedules import default_batch_size, default_learning_rate

@@ -1,11 +1,14 @@
 """The score to beat on the cells: gradient boosting on seven statistics of each channel, fitted for each subset."""
 
+import sys
 from pathlib import Path
 
-import harness
 import numpy as np
-import small_sets
 from sklearn.ensemble import HistGradientBoostingClassifier
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from lib import harness, small_sets
 
 from chvit.data.config import ReadConfig
 from chvit.inference.reader import Reader

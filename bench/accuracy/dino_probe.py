@@ -5,13 +5,17 @@ those crops and scored on the test crops.
 """
 
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import h5py
 import torch
-from harness import Report, parser
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from lib.harness import Report, parser
 
 import chvit
 from chvit.analysis import probe

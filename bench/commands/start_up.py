@@ -7,15 +7,19 @@ They are links to a few tiny TIFFs: this times the table and the index, not the 
 import multiprocessing
 import os
 import resource
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import harness
 import numpy as np
 import tifffile
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from lib import harness
 
 from chvit.training import train
 

@@ -6,14 +6,16 @@ under --out, so the command carries on where it stopped.
 
 import json
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import harness
-import small_sets
-from harness import Report, Row
-from small_sets import CELLS, SMALL
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from lib import harness, small_sets
+from lib.harness import Report, Row
+from lib.small_sets import CELLS, SMALL
 
 from chvit.errors import require
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 # The scripts run from a bare checkout too, where nothing is installed.
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
@@ -94,10 +94,15 @@ def measure(run: Callable[[], Any], seconds: float = 0.25, warmup: int = 3 if ON
     return Timing.of(time_calls(run, min(200, max(3, int(1e3 * seconds / max(once, 1e-3))))))
 
 
-def rotating(make: Callable[[], Any], nbytes: int) -> Iterator[Any]:
-    """Endless inputs from `make`, of `nbytes` each: enough of them in turn that none is still in the cache."""
+def copies_past_the_cache(nbytes: int) -> int:
+    """How many inputs of `nbytes` must take turns for none to be in the cache still."""
     cache = 2 * torch.cuda.get_device_properties(DEVICE).L2_cache_size if ON_GPU else 32 << 20
-    return itertools.cycle([make() for _ in range(min(32, 1 + cache // max(nbytes, 1)))])
+    return min(32, 1 + cache // max(nbytes, 1))
+
+
+def rotating(make: Callable[[], Any], nbytes: int) -> Iterator[Any]:
+    """Endless inputs from `make`, of `nbytes` each, none of them from the cache."""
+    return itertools.cycle([make() for _ in range(copies_past_the_cache(nbytes))])
 
 
 def peak_mb(run: Callable[[], Any]) -> float:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-import ladder
-from harness import ON_GPU, Row, beside_target
-from ladder import EAGER, FROM_FILES, OURS, PEER, RUNGS, SWAPPED, TRIMMED, VARIANTS
+from lib import ladder
+from lib.harness import ON_GPU, Row, beside_target
+from lib.ladder import EAGER, FROM_FILES, OURS, PEER, RUNGS, SWAPPED, TRIMMED, VARIANTS
 
 
 def _group(rows: Sequence[Row], workload: str, mode: str) -> dict[str, Row]:

@@ -5,14 +5,19 @@ The two take turns, and each figure is the median ratio of those pairs, so a mac
 
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
-import harness
 import torch
-from plain_model import PlainChannelViT
 from torch import Tensor, nn
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from lib import harness
+from lib.plain_model import PlainChannelViT
 
 import chvit
 from chvit_kernels.backends import recording

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import harness
 import numpy as np
 import torch
+from lib import harness
 
 from chvit.cli.demo import scene
 from chvit.data.tables.writers import write_csv

@@ -13,16 +13,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
-import harness
 import torch
 import torch._inductor
 import torch.nn.functional as F
-from compiling import NotAsLabelled, surely_compiled
-from harness import DEVICE, ON_GPU
-from plain_model import PlainChannelViT
+from lib import harness
+from lib.compiling import NotAsLabelled, surely_compiled
+from lib.harness import DEVICE, ON_GPU
+from lib.plain_model import PlainChannelViT
+from lib.workloads import Workload
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from workloads import Workload
 
 import chvit
 

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequen
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 # Runs "$@" with the mark "$0", and kills its process group when standard input closes: that is, even if the runner
 # itself is killed. The watcher has no mark, so it is never paused.
 _WATCHED = 'exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec env CHVIT_JOB="$0" "$@" 3<&-'

@@ -7,11 +7,9 @@ import sys
 import tarfile
 from pathlib import Path
 
-import harness
-import ladder_ratios
-import ladder_row
-from gpu_jobs import Job
-from harness import DEVICE, NULL_GPU, Row
+from lib import harness, ladder_ratios, ladder_row
+from lib.gpu_jobs import Job
+from lib.harness import DEVICE, NULL_GPU, Row
 
 from chvit.files import atomic_write
 from chvit_kernels import tiles

@@ -13,15 +13,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import from_files
-import harness
-import ladder
 import torch
 import torch._inductor.config
-from gpu_jobs import Job, Wave, wait_for_turn
-from harness import NULL_GPU, ON_GPU, Report, Row, Timing
-from ladder import Bench, Setup, Step
-from workloads import WORKLOADS, Workload
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from lib import from_files, harness, ladder
+from lib.gpu_jobs import Job, Wave, wait_for_turn
+from lib.harness import NULL_GPU, ON_GPU, Report, Row, Timing
+from lib.ladder import Bench, Setup, Step
+from lib.workloads import WORKLOADS, Workload
 
 from chvit.data.parallel import usable_cores
 from chvit_kernels import use_backend

@@ -1,14 +1,19 @@
 """How a step's time and memory grow with ten times the batch and ten times the channels; and what raggedness costs."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
-import harness
 import torch
-from harness import DEVICE, ON_GPU, Report, Timing
 from torch import Tensor, nn
-from workloads import WORKLOADS, Workload
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from lib import harness
+from lib.harness import DEVICE, ON_GPU, Report, Timing
+from lib.workloads import WORKLOADS, Workload
 
 import chvit
 

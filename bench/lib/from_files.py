@@ -15,9 +15,9 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from harness import NULL_GPU, ON_GPU, Row, Timing
-from ladder import DROP_PATH, Bench, Setup
-from workloads import Workload
+from lib.harness import NULL_GPU, ON_GPU, Row, Timing
+from lib.ladder import DROP_PATH, Bench, Setup
+from lib.workloads import Workload
 
 from chvit.data.tables.writers import write_csv
 from chvit.errors import require

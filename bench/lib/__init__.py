@@ -1,0 +1,1 @@
+"""What the benchmarks share. The scripts import it as `lib`, with `bench/` on the path."""
