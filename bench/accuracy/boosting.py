@@ -11,13 +11,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from lib import harness, small_sets
 
 from chvit.data.config import ReadConfig
+from chvit.data.tables.manifest import Manifest
 from chvit.inference.reader import Reader
 from chvit.trained.inputs import Framing
 
 
 def accuracy(manifest: Path, channels: list[str] | None) -> float:
     """On the test rows, after fitting the training rows."""
-    reader = Reader(manifest, None, {}, ReadConfig(channels=channels))
+    reader = Reader(Manifest(manifest, ReadConfig(channels=channels)))
     items = list(reader.items(reader.manifest, Framing(small_sets.CELLS["crop_size"])))
     pixels = np.array(
         [[window.inside(plane).ravel() for _, plane, _ in window.planes] for _, window, _ in items], float

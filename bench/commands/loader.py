@@ -28,6 +28,8 @@ from lib import harness
 
 from chvit.data.augment import Augmentation
 from chvit.data.cache import PixelCache
+from chvit.data.channels import matcher_for
+from chvit.data.config import ReadConfig
 from chvit.data.dataset import ImageSet
 from chvit.data.loader import SharedRing, TrainingBatches, load, make_batch
 from chvit.data.tables.manifest import Manifest
@@ -88,9 +90,9 @@ def write_set(folder: Path, layout: str, count: int, size: int) -> Path:
 
 def time_layout(report: harness.Report, layout: str, folder: Path, toy: bool) -> None:
     count, size, batch_size, seconds = (16, 32, 8, 0.01) if toy else (128, 224, 64, 0.7)
-    manifest, framing = Manifest(write_set(folder, layout, count, size)), Framing(size)
+    manifest, framing = Manifest(write_set(folder, layout, count, size), ReadConfig(workers=0)), Framing(size)
     start = time.perf_counter()
-    images = ImageSet(manifest, PixelCache(folder / "cache"), workers=0)
+    images = ImageSet(manifest, PixelCache(folder / "cache"), matcher_for(manifest))
     build = time.perf_counter() - start
     statistics = images.measure(framing, None)
     table, rows = statistics.table().to(harness.DEVICE), np.arange(len(images))

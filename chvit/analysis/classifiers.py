@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from chvit.analysis.config import ProbeConfig
 from chvit.runs.schedules import cosine
 
 _MOMENTUM = 0.9
@@ -17,12 +18,7 @@ def fit_linear(
     features: Tensor,
     labels: Tensor,
     classes: int,
-    *,
-    epochs: int,
-    lr: float,
-    batch_size: int,
-    standardize: bool,
-    seed: int,
+    config: ProbeConfig,
     device: torch.device,
     on_epoch: Callable[[dict[str, float], Tensor, Tensor], None],
 ) -> tuple[Tensor, Tensor]:
@@ -31,21 +27,22 @@ def fit_linear(
     The features stay on the host. `on_epoch` gets each epoch's metrics, and the weight and the bias so far.
     """
     mean, std = features.new_zeros(features.shape[1]), features.new_ones(features.shape[1])
-    if standardize:
+    if config.standardize:
         std, mean = torch.std_mean(features, 0, correction=0)
         std = std.masked_fill(std <= 1e-6 * mean.abs().clamp(min=1), 1)  # a constant feature holds only rounding
     mean, std = mean.to(device), std.to(device)
     weight = torch.zeros(classes, features.shape[1], device=device, requires_grad=True)
     bias = torch.zeros(classes, device=device, requires_grad=True)
-    optimizer = torch.optim.SGD([weight, bias], lr, momentum=_MOMENTUM)
-    generator, step = torch.Generator().manual_seed(seed), 0
+    optimizer = torch.optim.SGD([weight, bias], config.lr, momentum=_MOMENTUM)
+    generator, step = torch.Generator().manual_seed(config.seed), 0
+    batch_size = config.probe_batch_size or len(labels)
 
     def folded() -> tuple[Tensor, Tensor]:
         scaled = weight.detach() / std
         return scaled.cpu(), (bias.detach() - scaled @ mean).cpu()
 
-    for epoch in range(epochs):
-        optimizer.param_groups[0]["lr"] = rate = cosine(lr, 0.0, epoch / epochs)
+    for epoch in range(config.epochs):
+        optimizer.param_groups[0]["lr"] = rate = cosine(config.lr, 0.0, epoch / config.epochs)
         sums = torch.zeros(2, device=device)
         for rows in torch.randperm(len(labels), generator=generator).split(batch_size):
             truth = labels[rows].to(device)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from chvit.analysis import channels, figures
-from chvit.analysis.config import ExplainConfig, reading_splits
+from chvit.analysis.config import ExplainConfig
 from chvit.analysis.maps import backbone_of, class_ids, cls_attention, relevance
 from chvit.data.tables.manifest import Row
 from chvit.data.tables.writers import write_csv
@@ -41,15 +41,13 @@ def explain(
     require("matplotlib", "plot")
     config, out = ExplainConfig.build(options), Path(out)
     _old_files(out, overwrite)
-    runner = Runner(model, manifest, reading_splits(config, config.split))
+    runner = Runner(model, manifest, config)
     trained, patch = runner.model, backbone_of(runner.model).patch_embed.patch_size
     if trained.segments:
         raise InputError("a segmentation model shows where it looks by its masks; `chvit predict` gives them")
     if config.target is not None:
         class_ids(trained, config.target, 1)
-    groups = _by_label(
-        runner, config, select_rows(runner, reading_splits(config, config.split), RunFolder.holding(model))[1]()
-    )
+    groups = _by_label(runner, config, select_rows(runner, config, RunFolder.holding(model))[1]())
     # Without labels, as many rows as there would be with them.
     most = config.per_label * (max(1, len(trained.class_names)) if None in groups else 1)
     sample = {number: label for label, numbers in groups.items() for number in _spread(numbers, most)}
@@ -83,7 +81,7 @@ def _old_files(out: Path, overwrite: bool) -> list[Path]:
 def _by_label(runner: Runner, config: ExplainConfig, rows: Iterable[Row]) -> dict[int | None, list[int]]:
     """The rows' numbers by class; all under None where the manifest does not give them the model's classes."""
     manifest, ids = runner.manifest, {name: i for i, name in enumerate(runner.model.class_names)}
-    name = config.label or runner.model.reading.get("label", "label")
+    name = manifest.reading.label or "label"
     column = manifest.column(name, "--label") if config.label else manifest.locate(name)
     groups: dict[int | None, list[int]] = defaultdict(list)
     for row in rows:

@@ -12,16 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from chvit.analysis.classifiers import fit_linear, nearest_neighbours
-from chvit.analysis.config import ProbeConfig, reading_splits
-from chvit.data import regions
-from chvit.data.splits import SPLITS, TRAIN, UNUSED, VAL, group_split, stratified_split
+from chvit.analysis.config import ProbeConfig
+from chvit.data.splits import SPLITS, TRAIN, UNUSED, VAL
 from chvit.data.tables.manifest import Manifest
-from chvit.data.targets import natural_order, warn_of_odd_labels
+from chvit.data.targets import LabelledRows
 from chvit.errors import InputError, require
 from chvit.files import atomic_write
 from chvit.inference.runner import ModelLike, Runner
 from chvit.models.transformer import ClsTransformer
-from chvit.options import read_config, warn_unused
+from chvit.options import read_config
 from chvit.runs import report
 from chvit.runs.folder import RunFolder
 from chvit.runs.schedules import default_batch_size
@@ -29,7 +28,6 @@ from chvit.trained.channels import with_channels
 from chvit.trained.probed import ProbedModel
 
 _BLOCKS = 4
-_ALSO_REMEMBERED = ("as_stored", "rename", "coordinates", "blank_outside", "clip")
 
 
 def probe(
@@ -53,21 +51,16 @@ def probe(
 
 
 def _probe(model: ModelLike, manifest: str | Path, run: RunFolder, config: ProbeConfig) -> dict[str, Any]:
-    runner = Runner(model, manifest, reading_splits(config))
+    runner = Runner(model, manifest, config)
     runner.model.check_embeds()
-    classes, labels, splits = _labels_and_splits(
-        runner.manifest, config, runner.framing.crop_size or runner.framing.img_size
-    )
-    training = torch.from_numpy(splits == TRAIN)
-    config = replace(
-        config,
-        blocks=_blocks(runner.model.backbone, config.blocks),
-        probe_batch_size=min(config.probe_batch_size or default_batch_size(int(training.sum())), int(training.sum())),
-    )
-    assert config.probe_batch_size
+    rows = _labelled_rows(runner.manifest, config, runner.framing.crop_size or runner.framing.img_size)
+    assert rows.labels is not None
+    classes, splits, training = rows.classes, rows.splits, len(rows.rows_of(TRAIN))
+    batch_size = min(config.probe_batch_size or default_batch_size(training), training)
+    config = replace(config, blocks=_blocks(runner.model.backbone, config.blocks), probe_batch_size=batch_size)
     runner.model = probed = _probed_model(runner, config, classes)
     features = _features(runner, probed, splits)
-    truth = {split: labels[torch.from_numpy(splits == split)] for split in features}
+    truth = {split: torch.from_numpy(rows.labels[splits == split]).long() for split in features}
     history: list[dict[str, float]] = []
 
     def on_epoch(row: dict[str, float], weight: Tensor, bias: Tensor) -> None:
@@ -79,18 +72,7 @@ def _probe(model: ModelLike, manifest: str | Path, run: RunFolder, config: Probe
             row["val_accuracy"] = _accuracy(logits.argmax(1), truth[VAL])
         history.append(row)
 
-    weight, bias = fit_linear(
-        features[TRAIN],
-        truth[TRAIN],
-        len(classes),
-        epochs=config.epochs,
-        lr=config.lr,
-        batch_size=config.probe_batch_size,
-        standardize=config.standardize,
-        seed=config.seed,
-        device=runner.device,
-        on_epoch=on_epoch,
-    )
+    weight, bias = fit_linear(features[TRAIN], truth[TRAIN], len(classes), config, runner.device, on_epoch)
     probed.set_classifier(weight, bias)
     last = {split: own[:, -probed.backbone.num_features :] for split, own in features.items()}
     scores = {}
@@ -143,62 +125,24 @@ def _blocks(backbone: Any, asked: int | None) -> int:
     return asked or min(_BLOCKS, most)
 
 
-def _labels_and_splits(manifest: Manifest, config: ProbeConfig, side: int) -> tuple[list[str], Tensor, np.ndarray]:
-    """The classes, and each row's class and split. Without a `split` column, the split is the one `train` makes."""
-    warn_unused(config, manifest.has_splits, "the manifest has a `split` column", "group", "val_fraction")
-    label = manifest.column(config.label, "--label")
-    group = [manifest.column(name, "--group") for name in config.group or () if not manifest.has_splits]
-    names, groups, given = [], [], []
-    group_ids: dict[tuple[str, ...], int] = {}
-    for row in manifest:
-        with manifest.blame(row.number, row.line):
-            names.append(manifest.text(row, label))
-            groups.append(group_ids.setdefault(tuple(manifest.text(row, place) for place in group), len(group_ids)))
-        given.append(SPLITS.index(row.split or "train"))
-    classes = sorted(set(names), key=natural_order)
-    warn_of_odd_labels(classes, len(names))
-    if len(classes) < 2:
-        raise InputError(f"{manifest.path}: the column `{config.label}` holds only {classes[0]}; a probe needs two")
-    ids = {name: i for i, name in enumerate(classes)}
-    labels, splits = np.array([ids[name] for name in names]), np.array(given)
-    if group:
-        splits = group_split(labels, np.array(groups), config.val_fraction, config.seed)
-    elif not manifest.has_splits:
-        by_region = _split_of_points(manifest, labels, side, config)
-        splits = by_region if VAL in by_region else stratified_split(labels, config.val_fraction, config.seed)
-    if (splits == TRAIN).all():
+def _labelled_rows(manifest: Manifest, config: ProbeConfig, side: int) -> LabelledRows:
+    """Without a `split` column, they are split as `train` would split them."""
+    points_on: set[object] = set()
+    grid = manifest.grid if manifest.has_centres else None
+    rows = LabelledRows(manifest, config.label, "classify", config.group, lambda row: points_on.add(grid and row.files))
+    rows.choose_splits(manifest, config, grid[2:] if grid and len(points_on) == 1 else None, side, None)
+    rows.check_training_rows(manifest, config.label, "classify")
+    if (rows.splits == TRAIN).all():
         remedy = "mark some as val or test" if manifest.has_splits else "raise --val-fraction, or add rows"
         raise InputError(f"no row of {manifest.path} is held out, so there is nothing to score; {remedy}")
-    for missing in np.setdiff1d(labels, labels[splits == TRAIN]):
-        raise InputError(
-            f"{manifest.path}, row {manifest.number_of(int(np.argmax(labels == missing)))}: its label "
-            f"{classes[missing]!r} is in no training row; correct it, or add such rows to training"
-        )
-    return classes, torch.from_numpy(labels), splits
-
-
-def _split_of_points(manifest: Manifest, labels: np.ndarray, side: int, config: ProbeConfig) -> np.ndarray:
-    """Empty unless the rows are points on one georeferenced scene."""
-    grid = manifest.grid if manifest.has_centres and config.val_fraction else None
-    if (
-        grid is None
-        or len({row.files for row in manifest}) > 1
-        or not (region := regions.region_for(grid[2:], side, True))
-    ):
-        return np.empty(0)
-    centres, edges = np.array([row.centre for row in manifest], np.float32), regions.edges_of(grid[2:], region)
-    return regions.split_points(centres, labels, edges, side, config.val_fraction, config.seed)
+    return rows
 
 
 def _probed_model(runner: Runner, config: ProbeConfig, classes: list[str]) -> ProbedModel:
-    source = runner.model
+    source, manifest = runner.model, runner.manifest
     assert config.blocks
-    reading = source.reading | {"label": config.label, "flat_fields": runner.manifest.flat_fields}
-    for name in ("channel_names", "channel_axis", "stack", "nodata", "rgb", "x_column", "y_column", *_ALSO_REMEMBERED):
-        if (value := getattr(config, name)) is not None:
-            reading[name] = str(value) if name == "nodata" else value  # JSON has no NaN
-    if runner.normalisation.by is not None:
-        reading["normalize_by"] = runner.normalisation.by
+    by = runner.normalisation.by or source.reading.normalize_by
+    reading = replace(manifest.reading, flat_fields=manifest.files.flat_fields, normalize_by=by).stored()
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(config.seed)
         backbone = source.backbone

@@ -24,8 +24,7 @@ from filelock import FileLock
 
 from chvit.data.images.reading import ImageInfo
 from chvit.data.parallel import ordered_map
-from chvit.data.recent import Request
-from chvit.data.store import Decoded, PixelStore, decode
+from chvit.data.store import Decoded, PixelStore, Request, decode
 from chvit.errors import InputError
 from chvit.files import stamp
 
@@ -79,7 +78,7 @@ class PixelCache(PixelStore):
         self._maps: dict[int, np.ndarray] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_maps": {}}
+        return vars(self) | {"_maps": {}}
 
     def pixels(self, entry: int) -> np.ndarray:
         """A view: only the pages that are then touched are read."""

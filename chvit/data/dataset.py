@@ -1,6 +1,7 @@
 """A whole manifest, checked and indexed for random access. Rows are numbers in arrays; pixels stay in the store."""
 
 import hashlib
+import itertools
 import logging
 import math
 from array import array
@@ -12,19 +13,18 @@ from typing import NamedTuple
 import numpy as np
 
 from chvit.data import statistics
-from chvit.data.channels import ChannelMatcher
+from chvit.data.channels import ChannelMatcher, check_renamed
+from chvit.data.config import SplitConfig
 from chvit.data.images.axes import ReadOptions
 from chvit.data.images.objects import number_at
 from chvit.data.limits import MAX_MASK_CLASSES
-from chvit.data.masks import check_mask_size, window_ids
 from chvit.data.progress import track
-from chvit.data.recent import Request
-from chvit.data.splits import SPLITS, TRAIN
-from chvit.data.store import Decoded, PixelStore
+from chvit.data.splits import TRAIN, VAL, regions_held_out
+from chvit.data.store import Decoded, PixelStore, Request
 from chvit.data.tables.manifest import Manifest, Row
 from chvit.data.tables.row_files import ImageFile
-from chvit.data.targets import TargetReader, Targets
-from chvit.data.windows import Window, check_centre, part_of
+from chvit.data.targets import LabelledRows
+from chvit.data.windows import Window, check_centre, check_mask_size, part_of, window_of
 from chvit.errors import InputError
 from chvit.names import fold
 from chvit.trained.inputs import Framing, MaskCoding, PixelStatistics
@@ -45,37 +45,49 @@ class _Image(NamedTuple):
     line: int | None
 
 
-class ImageSet:
+class ImageSet(LabelledRows):
     """Every row of a manifest. Building it reads every file once, so that a bad one stops a run before it starts.
 
     Rows that name the same files, as the cells of one field do, share one image. `label` and `group` are column
-    names, and `task` says what the label is. `masks` asks for the `mask` column, and `blank` for cells alone.
+    names, and `task` says what the label is. `masks` asks for the `mask` column.
     """
 
     def __init__(
         self,
         manifest: Manifest,
         store: PixelStore,
-        *,
-        matcher: ChannelMatcher | None = None,
-        options: ReadOptions | None = None,
+        matcher: ChannelMatcher,
         label: str | None = None,
         task: str = "classify",
-        group: Sequence[str] = (),
         masks: MaskCoding | None = None,
-        blank: bool = False,
-        workers: int | None = None,
-        show_progress: bool = False,
+        group: Sequence[str] | None = None,
     ) -> None:
         self.store, self.masks = store, masks
-        matcher, options = matcher or ChannelMatcher(), options or ReadOptions()
-        self.boxes: np.ndarray | None = None  # see `cut_into`
-        targets = None if label is None else TargetReader(manifest, label, task)
-        requests, images = self._read_rows(manifest, matcher, options, targets, group)
-        self.classes, self.labels, self.values = Targets([]) if targets is None else targets.finish()
+        self.boxes: np.ndarray | None = None  # [n, 4]: top, left, height and width, where rows are parts of one scene
+        requests: dict[Request, tuple[int, int, int | None]] = {}  # each file's entry, and its first row and line
+        image_ids: dict[tuple[object, ...], int] = {}
+        images: list[_Image] = []
+        image, objects = array("i"), array("i")
+
+        def entry(request: Request | None, row: Row) -> int:
+            return -1 if request is None else requests.setdefault(request, (len(requests), row.number, row.line))[0]
+
+        def add_files(row: Row) -> None:
+            mask = None if masks is None else manifest.mask(row)
+            image.append(image_ids.setdefault((row.files, mask, row.cell and row.cell.source), len(images)))
+            if image[-1] == len(images):
+                entries = [entry(matcher.request(file), row) for file in row.files]
+                labels = row.cell and (row.cell.source, ReadOptions())
+                images.append(_Image(row.files, entries, entry(mask, row), entry(labels, row), row.number, row.line))
+            if row.cell is not None:
+                objects.append(row.cell.number or 0)
+
+        super().__init__(manifest, label, task, group, add_files)
+        self._image = np.asarray(image)
+        self._objects: np.ndarray | None = np.asarray(objects) if manifest.has_objects else None
         decoded: list[Decoded] = []
-        filling = store.fill(list(requests), workers)
-        for first_row in track(requests.values(), "Reading images", len(requests), show_progress):
+        filling = store.fill(list(requests), manifest.config.workers)
+        for first_row in track(requests.values(), "Reading images", len(requests), manifest.config.progress):
             with manifest.blame(*first_row[1:]):
                 decoded.append(next(filling)._replace(touched=(), stamp=""))
         next(filling, None)  # lets the store finish
@@ -83,59 +95,9 @@ class ImageSet:
         if masks is not None:
             self._index_masks(manifest, masks, images, list(requests))
         self._check_centres(manifest)
-        self._index_objects(manifest, images, list(requests), blank)
+        self._index_objects(manifest, images, list(requests))
         self.table_digest = manifest.digest()
         self._checksums = np.array([item.checksum for item in decoded], np.uint32)
-
-    def __len__(self) -> int:
-        return len(self._image)
-
-    def _read_rows(
-        self,
-        manifest: Manifest,
-        matcher: ChannelMatcher,
-        options: ReadOptions,
-        targets: TargetReader | None,
-        group: Sequence[str],
-    ) -> tuple[dict[Request, tuple[int, int, int | None]], list[_Image]]:
-        """Returns each file's entry with its first row and line, and the images."""
-        group_columns = [manifest.column(name, "--group") for name in group]
-        requests: dict[Request, tuple[int, int, int | None]] = {}
-        image_ids: dict[tuple[object, ...], int] = {}
-        images: list[_Image] = []
-        group_ids: dict[tuple[str, ...], int] = {}
-        image, groups, splits, centres, objects = array("i"), array("i"), array("b"), array("f"), array("i")
-
-        def entry(request: Request | None, row: Row) -> int:
-            return -1 if request is None else requests.setdefault(request, (len(requests), row.number, row.line))[0]
-
-        for row in manifest:
-            try:
-                mask = None if self.masks is None else manifest.mask(row)
-                if targets is not None:
-                    targets.add(row)
-                if group_columns:
-                    key = tuple(manifest.text(row, column) for column in group_columns)
-                    groups.append(group_ids.setdefault(key, len(group_ids)))
-            except InputError:
-                with manifest.blame(row.number, row.line):
-                    raise
-            image.append(image_ids.setdefault((row.files, mask, row.cell and row.cell.source), len(images)))
-            if image[-1] == len(images):
-                entries = [entry((file.source, matcher.options_for(file, options)), row) for file in row.files]
-                labels = row.cell and (row.cell.source, ReadOptions())
-                images.append(_Image(row.files, entries, entry(mask, row), entry(labels, row), row.number, row.line))
-            splits.append(SPLITS.index(row.split or "train"))
-            centres.extend(row.centre or ())
-            if row.cell is not None:
-                objects.append(row.cell.number or 0)
-
-        self.groups = np.asarray(groups) if group_columns else None
-        self.splits = np.asarray(splits)  # all TRAIN without a `split` column, until the caller chooses
-        self._image = np.asarray(image)
-        self.centres = np.asarray(centres).reshape(-1, 2) if manifest.has_centres else None
-        self._objects: np.ndarray | None = np.asarray(objects) if manifest.has_objects else None
-        return requests, images
 
     def _index_planes(
         self, manifest: Manifest, matcher: ChannelMatcher, images: list[_Image], decoded: list[Decoded]
@@ -155,7 +117,12 @@ class ImageSet:
             starts.append(len(planes) // 3)
             sizes.extend(infos[0].shape[1:])
         self.channels = matcher.channels
-        self.unused_channels = [name for channel, name in enumerate(self.channels) if channel not in depths]
+        check_renamed(manifest.config.rename, manifest.files.original_names or matcher.original_names, manifest.path)
+        for unused in (name for channel, name in enumerate(self.channels) if channel not in depths):
+            raise InputError(
+                f"--channels names the unknown channel {unused!r}; {manifest.path} has "
+                f"{', '.join(manifest.channels or matcher.seen)}"
+            )
         self._starts, self._planes = np.asarray(starts), np.asarray(planes).reshape(-1, 3)
         self._sizes = np.asarray(sizes).reshape(-1, 2)
         self._nodata = np.array([item.info.nodata for item in decoded], np.float64)
@@ -197,7 +164,8 @@ class ImageSet:
                 height, width = sizes[row.place]
                 check_centre(row.centre, height, width, row.files[0].source)
 
-    def _index_objects(self, manifest: Manifest, images: list[_Image], requests: list[Request], blank: bool) -> None:
+    def _index_objects(self, manifest: Manifest, images: list[_Image], requests: list[Request]) -> None:
+        blank = manifest.reading.blank_outside
         if self._objects is None or self.centres is None:
             return
         for size, image in zip(self._sizes.tolist(), images, strict=True):
@@ -212,21 +180,28 @@ class ImageSet:
                     self._objects[row.place] = number_at(labels, row.centre, row.cell)
         self._objects = self._objects if blank else None
 
-    def cut_into(self, boxes: np.ndarray | None) -> None:
-        """Make a row of each box [n, 4] of the only image: top, left, height and width. None makes it one row again."""
-        rows = 1 if boxes is None else len(boxes)
-        self.boxes, self._image, self.splits = boxes, np.zeros(rows, np.int32), np.zeros(rows, np.int8)
-
     @property
-    def image_count(self) -> int:
-        return len(self._sizes)
+    def scene(self) -> list[int] | None:
+        """The size of the one image that all rows are points or the mask of, if there is one."""
+        is_scene = len(self._sizes) == 1 and (self.has_centres or (self.masks and len(self) == 1))
+        return self._sizes[0].tolist() if is_scene else None
+
+    def _split_scene(self, labels: np.ndarray, edges: list[np.ndarray], side: int, config: SplitConfig) -> None:
+        """Each region of a mask that has labels becomes a row."""
+        if self.masks is None or self.has_centres:
+            return super()._split_scene(labels, edges, side, config)
+        spans = itertools.product(*(itertools.pairwise(own.tolist()) for own in edges))
+        boxes = np.array([(top, left, bottom - top, right - left) for (top, bottom), (left, right) in spans])
+        found = (self.masks.counts(part_of(self.mask(0), box)) for box in boxes.tolist())
+        counts = np.array([[own[value] for value in self.masks.values] for own in found])
+        labelled = counts.any(1)
+        if (held := regions_held_out(counts[labelled], config.val_fraction, config.seed)).any():
+            self.boxes, self._image = boxes[labelled], np.zeros(len(held), np.int32)
+            self.splits = np.where(held, VAL, TRAIN).astype(np.int8)
 
     @property
     def has_centres(self) -> bool:
         return self.centres is not None
-
-    def rows_of(self, split: int) -> np.ndarray:
-        return np.flatnonzero(self.splits == split)
 
     def sizes(self, rows: np.ndarray) -> np.ndarray:
         """[len(rows), 2]: height and width of each row's image."""
@@ -264,10 +239,9 @@ class ImageSet:
                 if entry != current:
                     current, pixels, value = entry, self.store.pixels(entry), float(self._nodata[entry])
                     nodata = None if math.isnan(value) else value
-                planes.append((channel, part_of(pixels[plane], box), nodata))
-        height, width = self._sizes[image].tolist() if box is None else box[2:]
+                planes.append((channel, pixels[plane], nodata))
         centre = None if self.centres is None else tuple(self.centres[row].tolist())
-        window = Window(planes, *framing.place(height, width, centre, shift))
+        window = window_of(planes, framing, centre, box, shift)
         if self._objects is None:
             return window
         return window.blanked(self.store.pixels(self._object_entries[image])[0], self._objects[row])
@@ -277,20 +251,13 @@ class ImageSet:
         whole = self.store.pixels(self._mask_entries[self._image[row]])[0]
         return part_of(whole, None if self.boxes is None else self.boxes[row].tolist())
 
-    def mask_ids(self, row: int, window: Window) -> np.ndarray:
-        assert self.masks is not None
-        return window_ids(self.masks, self.mask(row), window)
-
     def class_sizes(self, rows: np.ndarray) -> np.ndarray:
-        """[K]: how many of these rows have each class; for masks, how many pixels of their images."""
-        if self.masks is not None:
-            distinct = rows if self.boxes is not None else rows[np.unique(self._image[rows], return_index=True)[1]]
-            counts = sum((self.masks.counts(self.mask(row)) for row in distinct), Counter[int]())
-            return np.array([counts[value] for value in self.masks.values])
-        if self.values is not None:
-            return np.count_nonzero(self.values[rows], axis=0)
-        assert self.labels is not None
-        return np.bincount(self.labels[rows], minlength=len(self.classes))
+        """For masks: how many pixels of these rows' images have each class."""
+        if self.masks is None:
+            return super().class_sizes(rows)
+        distinct = rows if self.boxes is not None else rows[np.unique(self._image[rows], return_index=True)[1]]
+        counts = sum((self.masks.counts(self.mask(row)) for row in distinct), Counter[int]())
+        return np.array([counts[value] for value in self.masks.values])
 
     def measure(self, framing: Framing, clip: float | None) -> PixelStatistics:
         """Statistics of the training split: of its crops where rows have centres, else of its whole images."""
@@ -305,7 +272,7 @@ class ImageSet:
         def windows() -> Iterator[Window]:
             for i in chosen:
                 window = self.window(rows[i], framing, keep[i].tolist())
-                yield window if self.has_centres else Window(window.planes, 0, 0, max(window.planes[0][1].shape))
+                yield window if self.has_centres else window.whole()
 
         return statistics.measure(windows, len(chosen), self.channels, clip)
 

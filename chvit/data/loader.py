@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 from chvit.data.augment import Augmentation
 from chvit.data.batch import Batch, Drawn, fresh_memory, uniform
 from chvit.data.dataset import ImageSet
-from chvit.data.windows import turned
+from chvit.data.windows import turned, window_ids
 from chvit.errors import InputError
 from chvit.sampling import sample_channels
 from chvit.trained.inputs import Framing
@@ -83,7 +83,7 @@ def make_batch(
         windows = [w._replace(top=top, left=left) for w, (top, left) in zip(windows, corners, strict=True)]
     targets = None
     if images.masks is not None:
-        masks = [images.mask_ids(row, window) for row, window in zip(rows, windows, strict=True)]
+        masks = [window_ids(images.masks, images.mask(row), window) for row, window in zip(rows, windows, strict=True)]
         if turns is not None:
             masks = [turned(mask, *turn) for mask, turn in zip(masks, turns, strict=True)]
         targets = torch.from_numpy(np.ascontiguousarray(np.stack(masks)))

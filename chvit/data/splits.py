@@ -1,4 +1,6 @@
-"""Which rows train and which validate, where the manifest does not say."""
+"""Which rows train and which validate, where the manifest does not say: by class, by group, or by region of a scene."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,6 +10,7 @@ SPLITS = ("train", "val", "test")
 STORED_SPLITS = (*SPLITS, "unused")  # A run leaves out the rows whose crops touch those that it validates on.
 TRAIN, VAL, TEST, UNUSED = range(4)
 _SPELLINGS = {"training": "train", "valid": "val", "validate": "val", "validation": "val", "testing": "test"}
+_LEAST_REGIONS, _LEAST_SIDE = 4, 16
 
 
 def split_named(text: str) -> str | None:
@@ -60,3 +63,50 @@ def group_split(labels: np.ndarray, groups: np.ndarray, fraction: float, seed: i
             "`train` also takes --val-fraction 0"
         )
     return splits
+
+
+def region_for(size: Sequence[int], side: int | None, has_points: bool) -> int:
+    """0 for a scene that is too small to be split."""
+    height, width = size
+    least = 4 * (side or 96) if has_points else side or min(224, min(height, width) // 4)
+    region = max(least, min(height, width) // 8, _LEAST_SIDE)
+    return region if (height // region) * (width // region) >= _LEAST_REGIONS else 0
+
+
+def edges_of(size: Sequence[int], region: int) -> list[np.ndarray]:
+    return [np.linspace(0, length, max(1, length // region) + 1).astype(int) for length in size]
+
+
+def split_points(
+    centres: np.ndarray, labels: np.ndarray, edges: list[np.ndarray], side: int, fraction: float, seed: int
+) -> np.ndarray:
+    """Each point's split. One whose crop would overlap a crop that is held out is unused."""
+    ys, xs = np.floor(centres[:, ::-1] + 0.5).T
+
+    def region_at(down: int, across: int) -> np.ndarray:
+        return np.digitize(ys + down, edges[0][1:-1]) * len(edges[1]) + np.digitize(xs + across, edges[1][1:-1])
+
+    own = region_at(0, 0)
+    counts = np.zeros((len(edges[0]) * len(edges[1]), labels.max() + 1))
+    np.add.at(counts, (own, labels), 1)
+    step = max(1, min(np.diff(edge).min() for edge in edges))
+    reach = [*range(1 - side, side - 1, step), side - 1]
+    near = np.stack([region_at(down, across) for down in reach for across in reach], 1)
+    held = regions_held_out(counts, fraction, seed)
+    for label in range(counts.shape[1]):  # A class whose every point would be lost gets its surroundings back.
+        if (mine := labels == label).any() and held[near[mine]].any(1).all():
+            held[near[mine.argmax()]] = False
+    return np.where(held[own], VAL, np.where(held[near].any(1), UNUSED, TRAIN)).astype(np.int8)
+
+
+def regions_held_out(counts: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """bool [n] of regions with these `counts` [n, K] of classes: about `fraction`, and at most half of any class."""
+    shares, held = counts / np.maximum(counts.sum(0), 1), np.zeros(len(counts), bool)
+    taken = np.zeros(counts.shape[1])
+    order = [i for i in np.random.default_rng([seed, 1]).permutation(len(counts)) if counts[i].any()]
+    for region in order:
+        after = taken + shares[region]
+        is_nearer = ((after - fraction) ** 2).sum() < ((taken - fraction) ** 2).sum()
+        if after.max() <= max(0.5, fraction) and (is_nearer or not held.any()):
+            held[region], taken = True, after
+    return held

@@ -1,16 +1,20 @@
-"""What a manifest's label column says: a class, several classes joined by |, or a number."""
+"""What a model is to learn of each row (a class, classes joined by |, or a number), and which rows it learns from."""
 
 import logging
 import re
 from array import array
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from chvit.data.config import SplitConfig
+from chvit.data.splits import SPLITS, TRAIN, VAL, edges_of, group_split, region_for, split_points, stratified_split
 from chvit.data.tables.manifest import Manifest, Row
 from chvit.errors import InputError
 from chvit.names import fold
+from chvit.options import warn_unused
+from chvit.trained.inputs import MaskCoding
 
 log = logging.getLogger("chvit")
 
@@ -18,12 +22,12 @@ TASKS = ("classify", "multilabel", "regress")
 _MOST_MULTILABEL_VALUES = 2**32  # rows times classes
 
 
-def natural_order(text: str) -> tuple[list[Any], str]:
+def _natural_order(text: str) -> tuple[list[Any], str]:
     """A sort key that puts 2 before 10."""
     return [(len(p), p) if i % 2 else p.casefold() for i, p in enumerate(re.split(r"(\d+)", text))], text
 
 
-def warn_of_odd_labels(classes: Sequence[str], rows: int) -> None:
+def _warn_of_odd_labels(classes: Sequence[str], rows: int) -> None:
     spellings: dict[str, list[str]] = {}
     for name in classes:
         spellings.setdefault(fold(name), []).append(name)
@@ -40,10 +44,11 @@ def warn_of_odd_labels(classes: Sequence[str], rows: int) -> None:
         log.warning(f"The label {joined[0]} is one class; `train --task multilabel` reads it as several.")
 
 
-def classes_in(manifest: Manifest, row: Row, column: int) -> list[str]:
-    """Those of a multi-label cell. An empty one has none."""
-    names = manifest.text(row, column).split("|") if row.cells[column] else []
-    return [name for name in map(str.strip, names) if name]
+def classes_in(manifest: Manifest, row: Row, column: int, task: str) -> frozenset[str]:
+    """A cell's one class; or those of a multi-label cell, which may be empty."""
+    if task == "classify":
+        return frozenset([manifest.text(row, column)])
+    return frozenset(map(str.strip, manifest.text(row, column).split("|") if row.cells[column] else [])) - {""}
 
 
 def number_in(manifest: Manifest, row: Row, column: int) -> float:
@@ -53,53 +58,135 @@ def number_in(manifest: Manifest, row: Row, column: int) -> float:
     return value
 
 
-class Targets(NamedTuple):
-    """`labels` [n] are class ids, and for several classes the rarest of each row, which a split goes by.
+class LabelledRows:
+    """All that a manifest says of its rows but their files, as arrays. `visit` is shown each row of the one pass.
 
+    `labels` [n] are class ids, and for several classes the rarest of each row, which a split goes by.
     `values` are uint8 [n, K] of a row's classes, or float32 [n, 1] of its number, whose one "class" is the column.
     """
 
-    classes: list[str]
-    labels: np.ndarray | None = None
-    values: np.ndarray | None = None
+    masks: MaskCoding | None = None
 
+    def __init__(
+        self,
+        manifest: Manifest,
+        label: str | None,
+        task: str,
+        group: Sequence[str] | None,
+        visit: Callable[[Row], None],
+    ) -> None:
+        column = None if label is None else manifest.column(label, "--label")
+        group_columns = [manifest.column(name, "--group") for name in group or () if not manifest.has_splits]
+        codes: dict[Any, int] = {}
+        group_ids: dict[tuple[str, ...], int] = {}
+        targets: Any = array("f" if task == "regress" else "i")
+        groups, splits, centres = array("i"), array("b"), array("f")
+        for row in manifest:
+            try:
+                visit(row)
+                if column is not None and task == "regress":
+                    targets.append(number_in(manifest, row, column))
+                elif column is not None:
+                    targets.append(codes.setdefault(classes_in(manifest, row, column, task), len(codes)))
+                if group_columns:
+                    key = tuple(manifest.text(row, place) for place in group_columns)
+                    groups.append(group_ids.setdefault(key, len(group_ids)))
+            except InputError as error:
+                manifest.reject(row.number, row.line, row.cells, error, None)
+            splits.append(SPLITS.index(row.split or "train"))
+            centres.extend(row.centre or ())
+        self.groups = np.asarray(groups) if group_columns else None
+        self.splits = np.asarray(splits)  # all TRAIN without a `split` column, until `choose_splits`
+        self.centres = np.asarray(centres).reshape(-1, 2) if manifest.has_centres else None
+        self.classes: list[str] = []
+        self.labels: np.ndarray | None = None
+        self.values: np.ndarray | None = None
+        if column is not None and task == "regress":
+            self.classes, self.values = [manifest.columns[column]], np.asarray(targets)[:, None]
+        elif column is not None:
+            self._number_classes(list(codes), np.asarray(targets), task)
 
-class TargetReader:
-    """`add` each row, then `finish`."""
-
-    def __init__(self, manifest: Manifest, label: str, task: str) -> None:
-        self._manifest, self._column, self._task = manifest, manifest.column(label, "--label"), task
-        self._codes: dict[Any, int] = {}
-        self._rows: Any = array("f" if task == "regress" else "i")
-
-    def add(self, row: Row) -> None:
-        cell = self._manifest, row, self._column
-        if self._task == "regress":
-            self._rows.append(number_in(*cell))
-        else:
-            key = self._manifest.text(*cell[1:]) if self._task == "classify" else frozenset(classes_in(*cell))
-            self._rows.append(self._codes.setdefault(key, len(self._codes)))
-
-    def finish(self) -> Targets:
-        rows = np.asarray(self._rows)
-        if self._task == "regress":
-            return Targets([self._manifest.columns[self._column]], values=rows[:, None])
-        names = self._codes if self._task == "classify" else set().union(*self._codes)
-        classes = sorted(names, key=natural_order)
-        warn_of_odd_labels(classes, len(rows))
+    def _number_classes(self, distinct: list[frozenset[str]], rows: np.ndarray, task: str) -> None:
+        """Row i has the classes `distinct[rows[i]]`."""
+        self.classes = classes = sorted(set[str]().union(*distinct), key=_natural_order)
+        _warn_of_odd_labels(classes, len(rows))
         rank = {name: i for i, name in enumerate(classes)}
-        if self._task == "classify":
-            return Targets(classes, np.array([rank[name] for name in self._codes], np.int32)[rows])
+        if task == "classify":
+            self.labels = np.array([rank[name] for (name,) in distinct], np.int32)[rows]
+            return
         if len(rows) * len(classes) > _MOST_MULTILABEL_VALUES:
             raise InputError(
                 f"{len(rows):,} rows of {len(classes):,} classes pass the limit of {_MOST_MULTILABEL_VALUES:,} "
                 "multi-label values; check --label, or drop the rare classes"
             )
-        if all(len(own) <= 1 for own in self._codes) and (odd := [name for name in classes if re.search("[;,]", name)]):
+        if all(len(own) <= 1 for own in distinct) and (odd := [name for name in classes if re.search("[;,]", name)]):
             log.warning(f"The label {odd[0]!r} is read as one class; several are joined by |.")
-        table = np.zeros((len(self._codes), len(classes) + 1), np.uint8)
-        for code, own in enumerate(self._codes):
+        table = np.zeros((len(distinct), len(classes) + 1), np.uint8)
+        for code, own in enumerate(distinct):
             table[code, [rank[name] for name in own] or -1] = 1
-        sizes = np.bincount(rows) @ table
-        rarest = np.where(table, sizes, np.inf).argmin(1).astype(np.int32)
-        return Targets(classes, rarest[rows], table[:, :-1][rows])
+        rarest = np.where(table, np.bincount(rows) @ table, np.inf).argmin(1).astype(np.int32)
+        self.labels, self.values = rarest[rows], table[:, :-1][rows]
+
+    def __len__(self) -> int:
+        return len(self.splits)
+
+    def rows_of(self, split: int) -> np.ndarray:
+        return np.flatnonzero(self.splits == split)
+
+    def class_sizes(self, rows: np.ndarray) -> np.ndarray:
+        """[K]: how many of these rows have each class."""
+        if self.values is not None:
+            return np.count_nonzero(self.values[rows], axis=0)
+        assert self.labels is not None
+        return np.bincount(self.labels[rows], minlength=len(self.classes))
+
+    def choose_splits(
+        self, manifest: Manifest, config: SplitConfig, scene: Sequence[int] | None, side: int | None, region: int | None
+    ) -> int | None:
+        """Set `splits`, unless the manifest has them. Returns the side of the regions that were held out, or 0.
+
+        `scene` is the size of the one image that all rows are points or the mask of, if there is one. `side` is that
+        of the windows on it. No pixel of a region that is validated on is trained on.
+        """
+        warn_unused(config, manifest.has_splits, "the manifest has a `split` column", "group", "val_fraction")
+        if manifest.has_splits:
+            return region
+        if region is None and scene and self.groups is None and (len(self) == 1 if self.masks else manifest.grid):
+            region = region_for(scene, side, self.centres is not None)
+        labels = np.zeros(len(self), np.int32) if self.labels is None else self.labels
+        if region and config.val_fraction:
+            if scene is None:
+                raise InputError(
+                    "--region splits one scene with a mask or with points; for several images, use --group"
+                )
+            self._split_scene(labels, edges_of(scene, region), side or 96, config)
+            if VAL in self.splits:
+                return region
+            log.warning(f"No region of {region} px can be held out without half of some class; see `train --region`.")
+        if self.groups is not None:
+            self.splits = group_split(labels, self.groups, config.val_fraction, config.seed)
+        else:
+            self.splits = stratified_split(labels, config.val_fraction, config.seed)
+        return 0
+
+    def _split_scene(self, labels: np.ndarray, edges: list[np.ndarray], side: int, config: SplitConfig) -> None:
+        assert self.centres is not None
+        self.splits = split_points(self.centres, labels, edges, side, config.val_fraction, config.seed)
+
+    def check_training_rows(self, manifest: Manifest, label: str | None, task: str) -> None:
+        """Refuse rows that a model could not learn its classes from."""
+        if not len(rows := self.rows_of(TRAIN)):
+            raise InputError(f"{manifest.path} has no row whose `split` is train")
+        for missing in np.flatnonzero(self.class_sizes(rows) == 0) if self.labels is not None else ():
+            has_it = self.labels == missing if self.values is None else self.values[:, missing]
+            fault = (
+                f"{manifest.path}, row {manifest.number_of(int(np.argmax(has_it)))}: its label "
+                f"{self.classes[missing]!r} is in no training row; correct it, or add such rows to training"
+            )
+            if task == "classify":
+                raise InputError(fault)
+            log.warning(f"{fault}.")
+        if (label or self.masks) and len(self.classes) < (2 if task == "classify" else 1):
+            where = "the masks hold" if self.masks else f"the column `{label}` holds"
+            held = "".join(self.classes) or "nothing"
+            raise InputError(f"{manifest.path}: {where} only {held}; training needs two classes")

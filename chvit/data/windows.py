@@ -6,8 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chvit.errors import InputError
+from chvit.trained.inputs import IGNORE, Framing, MaskCoding
 
 FITS = ("resize", "crop")
+
+Planes = list[tuple[int, np.ndarray, float | None]]  # each with its channel id and its no-data value
+Point = tuple[float, float]
 
 
 class _Part:
@@ -40,7 +44,7 @@ def turned(plane: np.ndarray, down: int, across: int, transpose: bool) -> np.nda
 class Window(NamedTuple):
     """A square, which may reach past the image's edges, over planes that have not been copied yet."""
 
-    planes: list[tuple[int, np.ndarray, float | None]]  # channel id, [H, W], no-data value
+    planes: Planes
     top: int
     left: int
     side: int
@@ -54,6 +58,10 @@ class Window(NamedTuple):
         turn = down, across, transpose
         views = [(channel, turned(self.inside(plane), *turn), nodata) for channel, plane, nodata in self.planes]
         return Window(views, 0, 0, self.side)
+
+    def whole(self) -> "Window":
+        """A square that covers all of the image."""
+        return Window(self.planes, 0, 0, max(self.planes[0][1].shape))
 
     def detached(self) -> "Window":
         """The same pixels, no longer holding the whole image in memory."""
@@ -72,7 +80,16 @@ class Window(NamedTuple):
         return has_data([(channel, self.inside(plane), nodata) for channel, plane, nodata in self.planes])
 
 
-def has_data(planes: Sequence[tuple[int, np.ndarray, float | None]]) -> np.ndarray:
+def window_of(
+    planes: Planes, framing: Framing, centre: Point | None, box: Sequence[int] | None, shift: Point | None = None
+) -> Window:
+    """A row's window: round its `centre`, or as `Framing.place` puts it on the image, or on the `box` of it."""
+    planes = [(channel, part_of(plane, box), nodata) for channel, plane, nodata in planes]
+    height, width = planes[0][1].shape
+    return Window(planes, *framing.place(height, width, centre, shift))
+
+
+def has_data(planes: Planes) -> np.ndarray:
     found = np.zeros(planes[0][1].shape, bool)
     for _, pixels, nodata in planes:
         found |= ~np.isnan(pixels) if pixels.dtype.kind == "f" else True if nodata is None else pixels != nodata
@@ -86,10 +103,26 @@ def tile_starts(length: int, size: int, overlap: float) -> list[int]:
     return [*range(0, length - size, max(1, round(size * (1 - overlap)))), length - size]
 
 
-def check_centre(centre: tuple[float, float] | None, height: int, width: int, file: object) -> None:
+def check_centre(centre: Point | None, height: int, width: int, file: object) -> None:
     if centre is not None and not (-0.5 <= centre[0] <= width and -0.5 <= centre[1] <= height):
         raise InputError(
             f"x={centre[0]:g}, y={centre[1]:g} lies outside {file}, which is {width} wide and {height} high; give the "
             "centre in pixels from the top left, name its system with --coordinates, or rename the columns `x` and "
             "`y` if they mean something else"
+        )
+
+
+def window_ids(coding: MaskCoding, mask: np.ndarray, window: Window) -> np.ndarray:
+    """The ids under a window, IGNORE past the image's edges."""
+    ids = np.full((window.side, window.side), IGNORE, np.int16)
+    part, top, left = window.inside(mask), max(-window.top, 0), max(-window.left, 0)
+    ids[top : top + part.shape[0], left : left + part.shape[1]] = coding.class_ids(part)
+    return ids
+
+
+def check_mask_size(own: Sequence[int], shape: Sequence[int], mask_file: object, image_file: object) -> None:
+    if tuple(own) != tuple(shape):
+        raise InputError(
+            f"the mask {mask_file} is {own[1]} x {own[0]} pixels and {image_file} is "
+            f"{shape[1]} x {shape[0]}; they must be of one size"
         )

@@ -1,6 +1,7 @@
 """The options of `eval`, `predict` and `embed`. A reading option that is left out is the one of training."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from chvit.data.config import ReadConfig
 from chvit.data.windows import FITS
@@ -23,10 +24,13 @@ class InferenceConfig(ReadConfig):
         None, "Normalising", "Clip each channel at this percentile and at 100 less it, as 0.1.", least=0, below=50
     )
     batch_size: int = option(64, "Hardware", "Images per pass of the model.", least=1, free=True)
+    fit: ClassVar[str | None] = None  # an option only where a subclass makes it one
 
 
 @dataclass(frozen=True, kw_only=True)
 class MeasureConfig(ReadConfig):
+    reads_splits = False
+
     normalize_by: str | None = option(None, "Normalising", "Measure each value of this column apart: plate.")
     clip: float | None = option(
         None, "Normalising", "Clip each channel at this percentile and at 100 less it, as 0.1.", least=0, below=50
@@ -35,7 +39,7 @@ class MeasureConfig(ReadConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class CompiledConfig(InferenceConfig):
-    fit: str | None = option(
+    fit: str | None = option(  # type: ignore[misc]
         None,
         "Reading",
         "Resize a whole image, crop its middle, or average over its tiles. Default: as in training.",
@@ -47,6 +51,8 @@ class CompiledConfig(InferenceConfig):
 @dataclass(frozen=True, kw_only=True)
 class TableConfig(CompiledConfig):
     """What `embed` and `predict` share."""
+
+    reads_splits, takes_lone_image = False, True
 
     prefix: str = option("Cells_", "Output", "Starts each feature's name. pycytominer finds Cells_ and Nuclei_.")
     shard: str | None = option(None, "Large jobs", "I/N does part I of N of the rows, counted from 0.", free=True)
@@ -84,14 +90,20 @@ class PredictConfig(TableConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(CompiledConfig):
-    label: str | None = option(None, "Scoring", "The column of true labels. Default: the one of training.")
+class RowsConfig(InferenceConfig):
+    """What `eval` and `explain` share."""
+
+    label: str | None = option(None, "Rows", "The column of true labels. Default: the one of training.")
     split: str | None = option(
         None,
-        "Scoring",
-        "The rows to score. Default: test, else val, else all.",
+        "Rows",
+        "The rows to take. Default: test, else val, else all.",
         choices=("train", "val", "test", "all"),
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(CompiledConfig, RowsConfig):
     subsets: bool = option(False, "Scoring", "Also score every combination of channels.")
     max_subsets: int = option(256, "Scoring", "Past this many combinations, score a sample of them.", least=1)
     overlap: float = option(0.25, "Scoring", "The share by which segmentation tiles overlap.", least=0, most=0.9)

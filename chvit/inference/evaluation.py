@@ -14,7 +14,7 @@ import torch
 from chvit.data.tables.manifest import Row
 from chvit.errors import InputError, require
 from chvit.files import atomic_write
-from chvit.inference.config import EvalConfig
+from chvit.inference.config import EvalConfig, RowsConfig
 from chvit.inference.runner import ModelLike, Runner
 from chvit.inference.scores import score_labels, score_masks
 from chvit.inference.subsets import choose_subsets
@@ -34,8 +34,7 @@ def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = No
     runner.need_classes("eval")
     path = None if isinstance(model, torch.nn.Module) else Path(model)
     split, select = select_rows(runner, config, RunFolder.holding(model))
-    names = runner.model.channel_names
-    used = [i for i, name in enumerate(names) if name in (runner.reader.wanted or names)]
+    names, used = runner.model.channel_names, runner.reader.used
     subsets = choose_subsets(used, config.max_subsets) if config.subsets else []
     if 0 < len(subsets) < 2 ** len(used) - 1:
         log.warning(
@@ -64,7 +63,7 @@ def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = No
     return result
 
 
-def select_rows(runner: Runner, config: EvalConfig, run: RunFolder | None) -> tuple[str, Callable[[], Iterator[Row]]]:
+def select_rows(runner: Runner, config: RowsConfig, run: RunFolder | None) -> tuple[str, Callable[[], Iterator[Row]]]:
     """By the `split` column; without one, by the split that the run made, if it was made of this manifest."""
     manifest = runner.manifest
     digest = manifest.digest() if run is not None and not manifest.has_splits else ""

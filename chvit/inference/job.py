@@ -207,7 +207,7 @@ def _key(runner: Runner) -> str:
         zlib.crc32(value.cpu().contiguous().view(-1).view(torch.uint8).numpy())
         for value in model.state_dict().values()  # type: ignore[arg-type]
     ]
-    settings = model.backbone.config, model.channel_names, model.class_names, model.reading, runner.framing
+    settings = model.backbone.config, model.channel_names, model.class_names, model.reading.stored(), runner.framing
     precision = autocast_dtype(config.precision, runner.device)
     parts = (
         FORMAT_VERSION,

@@ -37,7 +37,7 @@ def strips(
 
     if not model.segments:
         side = runner.framing.crop_size or runner.framing.img_size
-        stride = stride or (max(1, side // 4) if model.reading.get("cells") else side)
+        stride = stride or (max(1, side // 4) if model.reading.cells else side)
         bands = 1 if model.task_name == "classify" else len(model.class_names)
         yield from tiles.classified(run, window.planes, side, bands, stride, batch_size, done)
     elif row.centre is None:

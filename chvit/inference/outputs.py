@@ -45,7 +45,7 @@ def embed(model: ModelLike, manifest: str | Path, out: str | Path, **options: An
     if config.precision == "auto" and runner.device.type == "cpu" and onednn.fast_bfloat16():
         log.info("This processor multiplies bfloat16 much faster than float32; --precision bfloat16 uses that.")
     channels, per_channel = runner.model.channel_names, config.readout in ("channels", "isolated")
-    used = [i for i, name in enumerate(channels) if name in (runner.reader.wanted or channels)]
+    used = runner.reader.used
     starts = [f"{config.prefix}{channels[i]}_" for i in used] if per_channel else [config.prefix]
     names = [f"{start}Embedding_{i:04d}" for start in starts for i in range(runner.model.backbone.num_features)]
 

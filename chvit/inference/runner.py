@@ -13,12 +13,12 @@ from chvit.compiling import Compiled
 from chvit.data.batch import Batch
 from chvit.data.limits import check_tokens
 from chvit.data.progress import track
-from chvit.data.tables.manifest import Row, Skip
+from chvit.data.tables.manifest import Manifest, Row, Skip
 from chvit.data.windows import Window
 from chvit.devices import autocast, device_type
 from chvit.errors import InputError
 from chvit.inference import bare
-from chvit.inference.config import CompiledConfig, EmbedConfig, TableConfig
+from chvit.inference.config import EmbedConfig, InferenceConfig, TableConfig
 from chvit.inference.normalising import Normalisation, ignore
 from chvit.inference.reader import Chunk, Reader
 from chvit.models.layers.intake import without_statistics
@@ -38,7 +38,7 @@ class Runner:
         self,
         model: ModelLike,
         manifest: str | Path,
-        config: CompiledConfig,
+        config: InferenceConfig,
         compile: bool | None = False,
         maps: bool = False,
     ) -> None:
@@ -47,7 +47,8 @@ class Runner:
         skip = ignore if isinstance(config, TableConfig) and config.skip_bad else None
         module = model if isinstance(model, nn.Module) else load(model)
         self.model = module if isinstance(module, TrainedModel) else bare.wrap(module, manifest, config, skip)
-        self.reader = Reader(manifest, self.model.channel_names, self.model.reading, config)
+        self.reader = Reader(Manifest(manifest, config, self.model.reading), self.model.channel_names)
+        self.reader.compare_with(self.model.reading)
         self.manifest = self.reader.manifest
         whole = maps or (self.model.segments and not isinstance(config, EmbedConfig))
         self.reader.blank &= not whole
@@ -81,8 +82,8 @@ class Runner:
                 raise InputError("segmentation works at the images' own scale; leave out --crop-size")
             framing = replace(framing, crop_size=config.crop_size)
         elif maps and framing.crop_size is None:
-            framing = replace(framing, crop_size=model.reading.get("side"))
-        if model.reading.get("cells") and not (self.manifest.has_centres or whole or config.fit):
+            framing = replace(framing, crop_size=model.reading.side)
+        if model.reading.cells and not (self.manifest.has_centres or whole or config.fit):
             log.warning(
                 "The model was trained on crops round x, y, and this manifest has none: it gets whole images. "
                 "--x-column and --y-column name other columns."

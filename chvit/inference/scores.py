@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chvit.data.masks import check_mask_size, window_ids
 from chvit.data.tables.manifest import Row
 from chvit.data.targets import classes_in, number_in
-from chvit.data.windows import part_of
+from chvit.data.windows import check_mask_size, part_of, window_ids
 from chvit.errors import InputError
 from chvit.inference import maps
 from chvit.inference.config import EvalConfig
@@ -29,29 +28,28 @@ Subsets = list[tuple[int, ...]]
 Select = Callable[[], Iterator[Row]]
 
 
-def _target_reader(runner: Runner, config: EvalConfig) -> Callable[[Row], Any]:
+def _target_reader(runner: Runner) -> Callable[[Row], Any]:
     model, manifest = runner.model, runner.manifest
-    column = manifest.column(config.label or model.reading.get("label", "label"), "--label")
+    column = manifest.column(manifest.reading.label or "label", "--label")
     ids = {name: i for i, name in enumerate(model.class_names)}
 
     def target(row: Row) -> Any:
         with manifest.blame(row.number, row.line):
             if model.task_name == "regress":
                 return [number_in(manifest, row, column)]
-            several = model.task_name == "multilabel"
-            names = classes_in(manifest, row, column) if several else [manifest.text(row, column)]
+            names = sorted(classes_in(manifest, row, column, model.task_name))
             for name in (name for name in names if name not in ids):
                 raise InputError(
                     f"the label {name!r} of {row.files[0].source} is not among the model's classes "
                     f"({', '.join(model.class_names[:20])}{', ...' if len(ids) > 20 else ''})"
                 )
-        return [float(name in names) for name in ids] if several else ids[names[0]]
+        return [float(name in names) for name in ids] if model.task_name == "multilabel" else ids[names[0]]
 
     return target
 
 
 def score_labels(runner: Runner, config: EvalConfig, select: Select, subsets: Subsets) -> dict[str, Any]:
-    model, task, target = runner.model, runner.model.task, _target_reader(runner, config)
+    model, task, target = runner.model, runner.model.task, _target_reader(runner)
     total = sum(1 for _ in map(target, select()))
     members = torch.zeros(len(subsets), len(model.channel_names), dtype=torch.bool)
     for i, subset in enumerate(subsets):

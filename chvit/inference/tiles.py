@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chvit.data.windows import Window, has_data, tile_starts
+from chvit.data.windows import Planes, Window, has_data, tile_starts
 
 _WIDEST_PANEL = 8192
 _STRIP_BYTES = 128 << 20
 
-Planes = list[tuple[int, np.ndarray, float | None]]
 Run = Callable[[list[Window]], Tensor]
 
 

@@ -16,6 +16,7 @@ from chvit.models.layers.readout import PatchTokens
 from chvit.models.saving import Saveable
 from chvit.names import select_channels
 from chvit.trained.inputs import Framing, MaskCoding, PixelStatistics, normalize
+from chvit.trained.reading import Reading
 from chvit.trained.tasks import Multilabel, Regression, Task
 from chvit_kernels.runtime import to_device
 
@@ -58,7 +59,7 @@ class TrainedModel(Saveable):
         self.backbone = backbone
         self.channel_names, self.class_names = list(channel_names), list(class_names)
         self.statistics, self.framing = PixelStatistics(**pixels), Framing(**framing)
-        self.reading, self.mask_coding = dict(reading or {}), None if masks is None else MaskCoding(**masks)
+        self.reading, self.mask_coding = Reading(**reading or {}), None if masks is None else MaskCoding(**masks)
         self.segments, self.classifier = backbone.gives == "masks" or masks is not None, classifier
         self.task_name, self.target = task, target
         self.head: nn.Module = nn.Identity()
@@ -70,7 +71,8 @@ class TrainedModel(Saveable):
         self._tables: dict[torch.device, Tensor] = {}  # not a buffer: `.half()` must not round the statistics
 
     def _current(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("backbone", "channel_names", "class_names", "reading")}
+        current = {name: getattr(self, name) for name in ("backbone", "channel_names", "class_names")}
+        return current | {"reading": self.reading.stored()}
 
     @property
     def task(self) -> Task:

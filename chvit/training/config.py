@@ -1,13 +1,11 @@
 """The options of a training run."""
 
-# ruff: noqa: RUF009  (`option` returns a dataclass field)
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from chvit.data.augment import FLIPS, ROTATIONS
-from chvit.data.config import ReadConfig
+from chvit.data.config import SplitConfig
 from chvit.data.targets import TASKS
 from chvit.data.windows import FITS
 from chvit.options import option
@@ -17,7 +15,7 @@ DINO_MODEL = "channelvit_small"  # the ChannelViT paper found channel sampling t
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunConfig(ReadConfig):
+class RunConfig(SplitConfig):
     """What every objective shares. None means: chosen from the data, and written to the run's config.yaml."""
 
     model: str | None = option(None, "Model", "A model's name. Default: hcs_channelvit_small.")
@@ -50,8 +48,6 @@ class RunConfig(ReadConfig):
     normalize: str = option(
         "dataset", "Data", "image standardises each plane by its own mean and std.", choices=("dataset", "image")
     )
-    group: list[str] | None = option(None, "Data", "Without a `split` column, hold out whole groups: plate,well.")
-    val_fraction: float = option(0.2, "Data", "The share held out, without a `split` column.", least=0, below=1)
     region: int | None = option(
         None, "Data", "Hold out squares of about this side of a lone scene; 0 for none. Default: by its size.", least=0
     )
@@ -83,7 +79,6 @@ class RunConfig(ReadConfig):
     weight_decay: float = option(0.04, "Optimisation", "At the start; none on biases and norms.", least=0)
     final_weight_decay: float = option(0.4, "Optimisation", "At the end of its cosine.", least=0)
     clip_grad: float | None = option(None, "Optimisation", "Clip the gradient to this norm.", least=1e-12)
-    seed: int = option(0, "Optimisation", "Fixes the split, the weights and every draw.", least=0, below=2**32)
 
     reconstruct: float | None = option(
         None, "Masked training", "Hide this share of the patches, and learn to fill them in.", least=0, below=1

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 import chvit
 from chvit.analysis import classifiers, probe, relevance
+from chvit.analysis.config import ProbeConfig
 from chvit.cli.app import app
 from chvit.inference import evaluate
 from chvit.models.baselines.vit import VisionTransformer
@@ -42,8 +43,8 @@ def test_nearest_neighbours_agree_with_scikit_learn(monkeypatch):
 def test_the_linear_probe_finds_a_faint_feature_beside_loud_and_constant_ones():
     labels = torch.arange(200) % 2
     features = torch.stack([3 + 1e-3 * (labels + 0.1 * torch.randn(200)), 50 * torch.randn(200), torch.ones(200)], 1)
-    options = {"epochs": 20, "lr": 0.005, "batch_size": 16, "seed": 0, "device": CPU, "on_epoch": lambda *_: None}
-    weight, bias = classifiers.fit_linear(features, labels, 2, standardize=True, **options)
+    config = ProbeConfig(epochs=20, probe_batch_size=16)
+    weight, bias = classifiers.fit_linear(features, labels, 2, config, CPU, lambda *_: None)
     assert torch.equal((features @ weight.T + bias).argmax(1), labels)
 
 

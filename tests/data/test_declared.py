@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
+from chvit.data.config import ReadConfig
 from chvit.data.images.axes import ReadOptions
 from chvit.data.images.opened import Source
 from chvit.data.images.reading import read_image
@@ -246,7 +247,10 @@ def test_stains_are_divided_by_their_flat_fields(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", stain := TZCYX[0, 0, 0])
     row = {"FileName_OrigDNA": "a.tif", "FileName_IllumDNA": "flat.npy"}
     images = image_set(manifest := write_table(tmp_path / "m.csv", [row, row | {"FileName_IllumDNA": ""}]))
-    assert images.channels == ["OrigDNA"] and Manifest(manifest, as_stored=True).channels == ["OrigDNA", "IllumDNA"]
+    assert images.channels == ["OrigDNA"] and Manifest(manifest, ReadConfig(as_stored=True)).channels == [
+        "OrigDNA",
+        "IllumDNA",
+    ]
     equal(raw(images, [0, 1], Framing(8))[:, 0], [stain / flat, stain])
     np.save(tmp_path / "flat.npy", flat[:4])
     with pytest.raises(InputError, match=r"its flat field .*flat\.npy is 8 x 4"):
@@ -279,9 +283,7 @@ def test_alpha_beside_named_bands(tmp_path):
 def test_stack_never_overrides_a_frame(tmp_path):
     for axis in "TZ":
         tifffile.imwrite(tmp_path / f"{axis}.tif", TZCYX[0], imagej=True, metadata={"axes": f"{axis}CYX"})
-    images = image_set(
-        write_table(tmp_path / "m.csv", [{"path": "T.tif", "frame": "2.0"}]), options=ReadOptions(stack="max")
-    )
+    images = image_set(write_table(tmp_path / "m.csv", [{"path": "T.tif", "frame": "2.0"}]), stack="max")
     equal(raw(images, [0], Framing(8))[0], TZCYX[0, 2])
     with pytest.raises(InputError, match="use one of the two"):
         read(tmp_path / "Z.tif", stack="max", frame=1)

@@ -6,15 +6,16 @@ import pytest
 import tifffile
 import torch
 
-from chvit.data import cache, recent
+from chvit.data import cache, store
 from chvit.data.augment import Augmentation
 from chvit.data.cache import PixelCache
+from chvit.data.channels import matcher_for
+from chvit.data.config import ReadConfig
 from chvit.data.dataset import ImageSet
 from chvit.data.images.reading import ReadOptions, Source
 from chvit.data.loader import TrainingBatches, load, make_batch
-from chvit.data.recent import RecentImages
 from chvit.data.splits import VAL
-from chvit.data.store import PixelStore
+from chvit.data.store import PixelStore, RecentImages
 from chvit.data.tables.manifest import Manifest
 from chvit.data.windows import Window
 from chvit.errors import InputError
@@ -22,8 +23,9 @@ from chvit.trained.inputs import IGNORE, Framing, MaskCoding, PixelStatistics
 from tests.data.plates import make_blobs, make_plate, plate_pixels, write_table
 
 
-def image_set(path, **options):
-    return ImageSet(Manifest(path), PixelCache(path.parent / "cache"), **options)
+def image_set(path, pixels=None, label=None, masks=None, **options):
+    manifest = Manifest(path, ReadConfig(**options))
+    return ImageSet(manifest, pixels or PixelCache(path.parent / "cache"), matcher_for(manifest), label, masks=masks)
 
 
 def raw(images, rows, framing):
@@ -68,7 +70,7 @@ def test_a_damaged_or_stale_pack_is_replaced(tmp_path, damage):
 def test_many_packs_threads_and_no_cache_give_the_same_pixels(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_PACK_BYTES", 1000)
     _, path = make_plate(tmp_path, 5)
-    for images in (image_set(path, workers=3), ImageSet(Manifest(path), PixelStore())):
+    for images in (image_set(path, workers=3), image_set(path, PixelStore())):
         np.testing.assert_array_equal(raw(images, range(5), Framing(16)), [plate_pixels(row) for row in range(5)])
     assert len(list(tmp_path.glob("cache/*/*.pixels"))) == 8
 
@@ -88,9 +90,9 @@ def test_cells_are_cut_from_a_field_that_is_decoded_once(tmp_path):
 
 def test_scattered_cells_decode_a_field_at_most_twice(tmp_path, monkeypatch):
     make_plate(tmp_path, 4)
-    decoded, read_image = [], recent.read_image
-    monkeypatch.setattr(recent, "_KEPT_FILES", 1)
-    monkeypatch.setattr(recent, "read_image", lambda *request: decoded.append(request) or read_image(*request))
+    decoded, read_image = [], store.read_image
+    monkeypatch.setattr(store, "_KEPT_FILES", 1)
+    monkeypatch.setattr(store, "read_image", lambda *request: decoded.append(request) or read_image(*request))
     images = RecentImages(spill=True)
     for row in list(range(4)) * 5:
         pixels = images.get((Source(str(tmp_path / f"images/r{row}_ER.tif")), ReadOptions()))[1]

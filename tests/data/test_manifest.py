@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from chvit.data.config import ReadConfig
 from chvit.data.splits import TRAIN, VAL, group_split, stratified_split
 from chvit.data.tables.manifest import Manifest
 from chvit.errors import InputError
@@ -24,7 +25,7 @@ def folder(tmp_path):
 
 def read(folder, content, **options):
     (folder / "m.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-    manifest = Manifest(folder / "m.csv", **options)
+    manifest = Manifest(folder / "m.csv", ReadConfig(**options))
     label = manifest.column("label", "--label")
     return [(row.files[0].source.path, manifest.text(row, label), row.centre) for row in manifest]
 
@@ -181,7 +182,7 @@ def test_image_root(tmp_path):
 @needs_real_files
 def test_cellprofilers_own_table():
     fly = REAL / "cellprofiler/ExampleFly"
-    manifest = Manifest(fly / "ExampleFly.csv", image_root=fly)
+    manifest = Manifest(fly / "ExampleFly.csv", ReadConfig(image_root=fly))
     assert manifest.channels == ["OrigBlue", "OrigGreen", "OrigRed"]
     assert [row.files[2].source.path for row in manifest][-1] == str(fly / "images/01_POS218_R.TIF")
 

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 import chvit
 from chvit.cli.app import app
-from chvit.data import recent
+from chvit.data import store
 from chvit.data.tables import writers
 from chvit.errors import InputError
 from chvit.inference import pieces
@@ -157,8 +157,8 @@ def test_a_failure_leaves_the_earlier_file_whole(run, tmp_path, plate):
 @pytest.mark.parametrize("suffix", [".parquet", ".csv"])
 def test_ten_times_the_cells_take_the_same_memory_and_no_more_decoding(run, tmp_path, monkeypatch, suffix):
     table, _ = make_plate(tmp_path, 2, size=32)
-    decoded, read_image, peaks = [], recent.read_image, []
-    monkeypatch.setattr(recent, "read_image", lambda *request: decoded.append(request) or read_image(*request))
+    decoded, read_image, peaks = [], store.read_image, []
+    monkeypatch.setattr(store, "read_image", lambda *request: decoded.append(request) or read_image(*request))
     monkeypatch.setattr(writers, "_ROW_GROUP_ROWS", 32)
     monkeypatch.setattr(pieces, "_MOST_BYTES", 30_000)
     model = chvit.load(run)

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from chvit.data.tables.manifest import Manifest
 from chvit.errors import InputError
 from chvit.inference import embed, pieces, reader
-from chvit.inference.config import EmbedConfig
 from chvit.inference.processes import Team
 from chvit.trained.inputs import Framing
 from tests.data.plates import read_table, write_table
@@ -192,5 +192,5 @@ def test_consecutive_rows_of_one_image_decode_it_once(tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "read_image", lambda source, options: decoded.append(source) or decode(source, options))
     np.save(tmp_path / "a.npy", np.ones((8, 8), np.float32))
     table = write_table(tmp_path / "m.csv", [{"FileName_DNA": "a.npy", "dose": dose} for dose in range(5)])
-    rows = reader.Reader(table, ["DNA"], {}, EmbedConfig.build({}))
+    rows = reader.Reader(Manifest(table), ["DNA"])
     assert len(list(rows.items(rows.manifest, Framing(8)))) == 5 and len(decoded) == 1

@@ -15,11 +15,12 @@ import chvit
 from chvit.analysis import probe
 from chvit.data.images import rasters
 from chvit.data.splits import TRAIN, VAL
+from chvit.data.tables.manifest import Manifest
 from chvit.errors import InputError
 from chvit.inference import embed, evaluate, maps, predict, tiles
 from chvit.training import train
 from chvit.training.config import TrainConfig
-from chvit.training.prepare import open_manifest, prepare
+from chvit.training.prepare import prepare
 from tests.data.plates import TINY, read_table, write_table
 from tests.inference.screens import bare, read
 
@@ -135,7 +136,7 @@ def test_a_channelvit_segments_with_any_bands_and_is_validated_by_region(scene, 
 
 def test_no_training_crop_touches_a_validation_crop(scene):
     config = TrainConfig.build({"img_size": 8, "patch_size": 4, "region": 32})
-    images = prepare(open_manifest(write_table("p.csv", points(scene[0], 3)), config), config).images
+    images = prepare(Manifest(write_table("p.csv", points(scene[0], 3)), config), config).images
     training, held = (images.centres[images.rows_of(split)] for split in (TRAIN, VAL))
     assert len(training) > 2 * len(held) > 100
     assert np.abs(training[:, None] - held).max(2).min() >= 8
@@ -208,7 +209,7 @@ def test_degrees_that_are_unused_or_swapped_are_mentioned(scene, caplog):
 
 def test_of_equally_fine_bands_the_largest_gives_the_grid(scene):
     write("B05.tif", np.ones((SIDE, 2 * SIDE), np.uint16))
-    assert open_manifest("scene.csv", TrainConfig()).grid[2:] == (SIDE, 2 * SIDE)
+    assert Manifest("scene.csv", TrainConfig()).grid[2:] == (SIDE, 2 * SIDE)
 
 
 def test_the_values_of_a_map():

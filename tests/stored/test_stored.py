@@ -80,7 +80,7 @@ def test_a_run_opens_and_resumes(expected, release, run):
     COMMANDS[record["options"]](record["manifest"], run, resume=True, callbacks=[epochs])
     assert epochs == list(range(len(before) + 1, 4)) and epochs and losses(run)[: len(before)] == before
     assert json.loads(Path(run, "run.json").read_text())["status"] == "finished"
-    assert chvit.load(run).reading.items() >= reading.items()
+    assert chvit.load(run).reading.stored().items() >= reading.stored().items()
     if (release, run) != ("format_1", "pretrain"):  # Its crops were drawn in another way.
         assert_same(outputs(chvit.load(run)), expected("finished" if release == "format_1" else f"{run} finished"))
 

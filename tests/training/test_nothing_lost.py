@@ -285,4 +285,4 @@ def test_as_stored_is_remembered_by_a_model_its_probe_and_a_run_that_starts_from
     torch.testing.assert_close(torch.tensor(got), expected, atol=1e-5, rtol=0)
     probe("scaled", manifest, "probed", as_stored=True, accelerator="cpu", epochs=1)
     later = train(manifest, "later", init="stored", epochs=1, accelerator="cpu")
-    assert chvit.load("probed").reading["as_stored"] and later.statistics.mean == stored.statistics.mean
+    assert chvit.load("probed").reading.as_stored and later.statistics.mean == stored.statistics.mean

@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 
 import chvit
 from chvit.cli.app import app
+from chvit.data.tables.manifest import Manifest
 from chvit.errors import InputError
 from chvit.inference.evaluation import evaluate
 from chvit.inference.outputs import embed
@@ -26,7 +27,7 @@ from chvit.runs.schedules import default_batch_size
 from chvit.training.config import RunConfig, TrainConfig
 from chvit.training.loop import DivergedError, fit
 from chvit.training.objectives.base import Objective
-from chvit.training.prepare import open_manifest, prepare
+from chvit.training.prepare import prepare
 from chvit.training.resuming import open_run
 from chvit.training.supervised import train
 from tests.data.plates import TINY, TINY_FLAGS, make_plate, plate_pixels, read_table, write_table
@@ -280,7 +281,7 @@ def test_another_objective_runs_on_the_same_loop(tmp_path, plate):
 
     options = {"epochs": 5, "batch_size": 8, "lr": 0.2, "resume": True, "accelerator": "cpu"}
     run, config = open_run(RunConfig, tmp_path / "run", None, options)
-    data = prepare(open_manifest(plate[1], config), config)
+    data = prepare(Manifest(plate[1], config), config)
     with pytest.raises(Stop):
         fit(MeanOfPixels(), data, run, callbacks=[At(5)])
     fit(objective := MeanOfPixels(), data, run)

@@ -2,12 +2,15 @@
 
 import logging
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 
+from chvit.data.config import ReadConfig
 from chvit.data.images import grids
 from chvit.data.images.opened import Grid
+from chvit.data.tables.sheet import Sheet, column_key
+from chvit.data.windows import Point
 from chvit.errors import InputError
+from chvit.trained.reading import Reading
 
 log = logging.getLogger("chvit")
 
@@ -18,16 +21,30 @@ _LONGITUDES, _LATITUDES, _DEGREES = ("lon", "long", "lng", "longitude"), ("lat",
 _ANY_X = re.compile(rf"(.+_)?({'|'.join(_LONGITUDES)}|easting|(cent(er|re|roid)_?x)|x_?cent(er|re|roid)|centroid_1)")
 PIXELS, MAP = "pixels", "map"
 
-Point = tuple[float, float]
+
+def find_columns(sheet: Sheet, config: ReadConfig, trained: Reading, by_location: bool) -> tuple[int, int] | None:
+    """The columns as given, else `x` and `y`, else those of training, else CellProfiler's if `by_location`."""
+    names = config.x_column, config.y_column
+    if not config.x_column and sheet.find("x") is None:
+        if all(name and sheet.locate(name) is not None for name in (trained.x_column, trained.y_column)):
+            names = trained.x_column, trained.y_column
+        elif by_location and not config.y_column and sheet.find("y") is None:
+            names = _location_columns(sheet) or names
+    x = sheet.column(names[0], "--x-column") if names[0] else sheet.find("x")
+    y = sheet.column(names[1], "--y-column") if names[1] else sheet.find("y")
+    if (x is None) != (y is None):
+        raise InputError(f"{sheet.path} has only one of the columns `x` and `y`; the centre of a crop needs both")
+    if x is None or y is None:
+        return None
+    if column_key(sheet.columns[x]).removeprefix("metadata_") in _LATITUDES:
+        raise InputError(f"x is east and y is north, so swap --x-column and --y-column for {sheet.path}")
+    return x, y
 
 
-def location_columns(columns: Sequence[str], keys: Sequence[str], path: object) -> tuple[str, str] | None:
-    """The names of `Location_Center_X` and `_Y`. `keys` are the columns in lower case and with underscores."""
-    found = {
-        match[1] or "": (column, column[:-1] + "Y")
-        for column, key in zip(columns, keys, strict=True)
-        if (match := _LOCATION.fullmatch(key))
-    }
+def _location_columns(sheet: Sheet) -> tuple[str, str] | None:
+    """The names of `Location_Center_X` and `_Y`."""
+    path, matches = sheet.path, ((name, _LOCATION.fullmatch(column_key(name))) for name in sheet.columns)
+    found = {match[1] or "": (name, name[:-1] + "Y") for name, match in matches if match}
     if len(found) <= 1:
         return next(iter(found.values()), None)
     listed = ", ".join(x for x, _ in found.values())
@@ -46,19 +63,14 @@ def check_coordinates(coordinates: str | None) -> str | None:
     return coordinates
 
 
-def possible_x(columns: Sequence[str], keys: Sequence[str]) -> str | None:
+def possible_x(sheet: Sheet) -> str | None:
     """A column that may hold horizontal positions, to judge by its name."""
-    return next((column for column, key in zip(columns, keys, strict=True) if _ANY_X.fullmatch(key)), None)
+    return next((column for column in sheet.columns if _ANY_X.fullmatch(column_key(column))), None)
 
 
-def check_x(key: str, path: object) -> None:
-    if key.removeprefix("metadata_") in _LATITUDES:
-        raise InputError(f"x is east and y is north, so swap --x-column and --y-column for {path}")
-
-
-def guess_coordinates(x_key: str, point: Point, grid: Grid, path: object) -> str:
+def guess_coordinates(x_column: str, point: Point, grid: Grid, path: object) -> str:
     """What a table's centres are given in, by the name of its column and by its first row."""
-    if x_key.removeprefix("metadata_") in _LONGITUDES:
+    if column_key(x_column).removeprefix("metadata_") in _LONGITUDES:
         return _DEGREES
     for system, crs in (MAP, None), (_DEGREES, _DEGREES):
         with suppress(InputError):  # It is no point of that system.

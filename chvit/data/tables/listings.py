@@ -1,10 +1,10 @@
 """Manifests that are not tables: a folder of classes, an OME-Zarr plate, and the HDF5 files of So2Sat."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from chvit.data.images.ngff import fields, is_zarr
+from chvit.data.images.ngff import is_zarr
 from chvit.data.splits import split_named
 from chvit.errors import InputError, require
 
@@ -59,24 +59,14 @@ class FolderTable:
                 yield None, [path.as_posix(), *reversed(folders)]
 
 
-class ImageTable:
-    """One image, as its own list."""
+class ListedTable:
+    """Rows that are known already: the fields of an OME-Zarr plate, or one image."""
 
-    def __init__(self, image: Path) -> None:
-        self.columns, self._name = ["path"], image.name
-
-    def rows(self) -> Iterator[tuple[int | None, list[str]]]:
-        yield None, [self._name]
-
-
-class PlateTable:
-    """One row per field of an OME-Zarr plate."""
-
-    def __init__(self, folder: Path) -> None:
-        self.columns, self._fields = ["path", "well", "field"], fields(folder)
+    def __init__(self, columns: list[str], rows: Sequence[Sequence[str]]) -> None:
+        self.columns, self._rows = columns, rows
 
     def rows(self) -> Iterator[tuple[int | None, list[str]]]:
-        return ((None, list(cells)) for cells in self._fields)
+        return ((None, list(cells)) for cells in self._rows)
 
 
 class So2SatTable:

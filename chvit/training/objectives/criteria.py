@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from chvit.data.tables.numbers import parse_number
+from chvit.data.tables.sheet import parse_number
 from chvit.errors import InputError
 from chvit.segmentation import confusion_counts, dice, dice_ce_loss, iou
 from chvit.trained.inputs import IGNORE
