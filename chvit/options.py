@@ -17,6 +17,8 @@ from chvit.errors import InputError, require
 
 _BOUNDS = {"least": (operator.ge, "at least"), "most": (operator.le, "at most"), "below": (operator.lt, "below")}
 _WANTED = {int: "a whole number", float: "a number", bool: "true or false", list: "a list", dict: "KEY=VALUE pairs"}
+_TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
+_TRUTHS |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
 
 
 def option(default: Any, section: str, help: str, **rules: Any) -> Any:
@@ -77,10 +79,7 @@ def _holds_text_pairs(annotation: Any) -> bool:
 
 
 def convert(name: str, value: Any, annotation: Any) -> Any:
-    """`value`, which may be text from a flag or a file, as the field's type.
-
-    pydantic is imported only for a value of another type, so flags and a run's own config do without it.
-    """
+    """`value`, which may be text from a flag or a file, as the field's type."""
     kind = base_type(annotation)
     if value is None and isinstance(annotation, types.UnionType):
         return None
@@ -97,13 +96,14 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
             items = [value] if isinstance(value, str) else value
             pairs = (pair.split("=", 1) for item in items for pair in re.split(r",(?=\s*\w+=)", item))
             return {key.strip(): _literal(text) for key, text in pairs}
-        if type(value) is kind or (type(value), kind) == (int, float):
-            return kind(value)
-        validate = require("pydantic", "data").TypeAdapter(kind).validate_python
-        plain = os.fspath(value) if isinstance(value, os.PathLike) else value
-        plain = float(plain) if kind is int and isinstance(plain, str) else plain  # 1e3 is a whole number
-        return validate(plain, strict=isinstance(plain, bool))  # True is no number
-    except (TypeError, ValueError, OverflowError, AttributeError):
+        if kind is bool:
+            return _TRUTHS[str(value).lower()]
+        if kind in (int, float):  # True is no number, and 1e3 is a whole one.
+            if isinstance(value, bool) or (kind is int and not float(value).is_integer()):
+                raise ValueError
+            return kind(float(value))
+        return kind(os.fspath(value) if kind is str else value)
+    except (TypeError, ValueError, OverflowError, AttributeError, KeyError):
         raise InputError(f"{flag(name)} is {value!r}; it must be {_WANTED.get(kind, 'text')}") from None
 
 

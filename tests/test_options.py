@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -50,16 +49,12 @@ def test_a_bad_value_is_named_with_what_it_must_be(name, given, message):
         TrainConfig.build({name: given})
 
 
-def test_values_as_flags_give_them_need_no_pydantic(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pydantic", None)
+def test_values_as_flags_give_them():
     config = TrainConfig.build({"epochs": 3, "lr": 0.1, "cache": False, "channels": "A,B", "model_args": ["depth=2"]})
     assert (config.epochs, config.channels, config.model_args) == (3, ["A", "B"], {"depth": 2})
-    with pytest.raises(ImportError, match="pydantic, from chvit's data extra"):
-        TrainConfig.build({"epochs": "3"})
 
 
-def test_the_config_of_a_run_needs_no_pydantic(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pydantic", None)
+def test_the_config_of_a_run_is_read_as_it_was_written(tmp_path):
     config = TrainConfig(nodata=math.nan, channels=["007"], model_args={"depth": 2}, label="1", rgb=True)
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(asdict(config)))
     assert repr(TrainConfig.build(read_config(tmp_path / "c.yaml", TrainConfig))) == repr(config)

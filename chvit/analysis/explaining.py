@@ -17,10 +17,11 @@ from chvit.analysis.maps import backbone_of, class_ids, cls_attention, relevance
 from chvit.data.tables.manifest import Row
 from chvit.data.tables.writers import write_csv
 from chvit.errors import InputError, require
-from chvit.files import atomic_write
+from chvit.files import drafting
 from chvit.inference.evaluation import select_rows
 from chvit.inference.runner import ModelLike, Runner
 from chvit.runs.folder import RunFolder
+from chvit.runs.receipt import Receipt
 
 log = logging.getLogger("chvit")
 
@@ -40,7 +41,7 @@ def explain(
     """
     require("matplotlib", "plot")
     config, out = ExplainConfig.build(options), Path(out)
-    _old_files(out, overwrite)
+    _old_files(receipt := Receipt(out / "arrays.npz", "explain"), overwrite)
     runner = Runner(model, manifest, config)
     trained, patch = runner.model, backbone_of(runner.model).patch_embed.patch_size
     if trained.segments:
@@ -60,19 +61,20 @@ def explain(
         arrays["embedding_correlation"] = channels.embedding_correlation(trained).numpy()
     with runner.running():
         arrays |= _maps(runner, drawn, config) | _summaries(runner, sample, config)
-    for file in reversed(_old_files(out, overwrite)):  # only now, so that a failure leaves them
-        file.unlink()
-    _write(out, arrays, patch)
+    with drafting(out / "explanation") as drafts:
+        _write(drafts, arrays, patch)
+        for file in reversed(_old_files(receipt, overwrite)):  # only now, so that a failure leaves them
+            file.unlink()
+        for file in drafts.iterdir():
+            with receipt.writing(out / file.name) as draft:
+                file.replace(draft)
     return arrays
 
 
-def _old_files(out: Path, overwrite: bool) -> list[Path]:
-    if out.exists() and not out.is_dir():
+def _old_files(receipt: Receipt, overwrite: bool) -> list[Path]:
+    if (out := receipt.output.parent).is_file():
         raise InputError(f"--out {out} is a file; name a folder")
-    found = sorted(file for file in out.iterdir() if _OWN_FILES.fullmatch(file.name)) if out.exists() else []
-    # An explanation writes arrays.npz first and removes it last. Without it, a file with a common name is the user's.
-    if not (out / "arrays.npz").exists() and (common := [file for file in found if not file.name.startswith("row_")]):
-        raise InputError(f"{out} has a file {common[0].name} that chvit did not write; name another --out")
+    receipt.check(*(found := sorted(file for file in out.glob("*") if _OWN_FILES.fullmatch(file.name))))
     if found and not overwrite:
         raise InputError(f"{out} already holds {found[0].name}; pass --overwrite to replace it, or name another --out")
     return found
@@ -145,8 +147,7 @@ def _summaries(runner: Runner, labels: dict[int, int | None], config: ExplainCon
 
 def _write(out: Path, arrays: Arrays, patch: int) -> None:
     names, classes = arrays["channels"].tolist(), arrays.get("classes", np.array([])).tolist()
-    with atomic_write(out / "arrays.npz") as draft:
-        np.savez_compressed(draft, **arrays)  # type: ignore[arg-type]
+    np.savez_compressed(out / "arrays.npz", **arrays)  # type: ignore[arg-type]
     figures.draw_filters(out / "filters.png", arrays["filters"], names)
     titles = {"input_correlation": "input channels", "embedding_correlation": "channel embeddings"}
     titles = {name: title for name, title in titles.items() if name in arrays}

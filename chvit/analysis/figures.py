@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from chvit.errors import require
-from chvit.files import atomic_write
 
 _PLANES_PER_LINE = 10
 _FILTERS, _FILTERS_PER_CHANNEL = 64, 24
@@ -18,9 +17,8 @@ def _figure(width: float, height: float, **keywords: Any) -> Any:
     return require("matplotlib.figure", "plot").Figure(figsize=(width, height), **keywords)
 
 
-def _save(figure: Any, path: Path, **keywords: Any) -> None:
-    with atomic_write(path) as draft:
-        figure.savefig(draft, dpi=100, **keywords)
+def _save(figure: Any, path: Path) -> None:
+    figure.savefig(path, dpi=100)
 
 
 def _plain(text: str) -> str:

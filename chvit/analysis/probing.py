@@ -1,6 +1,5 @@
 """`probe`: how well a frozen model's features tell labels apart."""
 
-import json
 import math
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,7 +16,6 @@ from chvit.data.splits import SPLITS, TRAIN, UNUSED, VAL
 from chvit.data.tables.manifest import Manifest
 from chvit.data.targets import LabelledRows
 from chvit.errors import InputError, require
-from chvit.files import atomic_write
 from chvit.inference.runner import ModelLike, Runner
 from chvit.models.transformer import ClsTransformer
 from chvit.options import read_config
@@ -94,8 +92,7 @@ def _probe(model: ModelLike, manifest: str | Path, run: RunFolder, config: Probe
         )
         report.write_metrics(run.metrics, history)
         report.plot_curves(run.curves, history)
-        with atomic_write(run.path / "probe.json") as draft:
-            draft.write_text(json.dumps(scores, indent=2) + "\n")
+        run.receipt("probe").write_json(scores)
         run.update_record(status="finished")
     return scores
 
@@ -115,6 +112,7 @@ def _open_folder(model: ModelLike, out: Path, overwrite: bool) -> RunFolder:
     if run.record.exists() and not overwrite:
         raise InputError(f"{out} already holds a run; pass --overwrite to replace it, or name another --out")
     run.check_free()
+    run.receipt("probe").check(out / "probe.json")
     return run
 
 

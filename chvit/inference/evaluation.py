@@ -1,6 +1,5 @@
 """`eval`: a model's scores, overall, by class and by combination of channels."""
 
-import json
 import logging
 import os
 from collections import Counter
@@ -13,13 +12,12 @@ import torch
 
 from chvit.data.tables.manifest import Row
 from chvit.errors import InputError, require
-from chvit.files import atomic_write
 from chvit.inference.config import EvalConfig, RowsConfig
 from chvit.inference.runner import ModelLike, Runner
-from chvit.inference.scores import score_labels, score_masks
-from chvit.inference.subsets import choose_subsets
+from chvit.inference.scores import choose_subsets, score_labels, score_masks
 from chvit.options import warn_unused
-from chvit.runs.folder import RunFolder, begins_with
+from chvit.runs.folder import RunFolder
+from chvit.runs.receipt import Receipt
 
 log = logging.getLogger("chvit")
 
@@ -45,20 +43,18 @@ def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = No
     warn_unused(config, True, "of the kind of model that this is", "label" if runner.model.segments else "overlap")
     if out is None and path is not None and path.is_dir() and os.access(path, os.W_OK):
         out = path
-    found = (
-        [] if out is None else [file for name in ("eval.json", "confusion.png") if (file := Path(out, name)).exists()]
-    )
-    if found and not begins_with(found[0], '{\n  "split"'):
-        raise InputError(f"{found[0]} was not written by chvit, and would be replaced; name another --out")
+    receipt, picture = Receipt(Path(out or ".", "eval.json"), "eval"), Path(out or ".", "confusion.png")
+    if out is not None:
+        receipt.check(receipt.output, picture)
     with runner.running():
         scores = (score_masks if runner.model.segments else score_labels)(runner, config, select, subsets)
     result = {"split": split, "channels": [names[i] for i in used], **scores}
     if out is not None:
-        with atomic_write(Path(out) / "eval.json") as draft:
-            draft.write_text(json.dumps(result, indent=2) + "\n")
-        Path(out, "confusion.png").unlink(missing_ok=True)
+        picture.unlink(missing_ok=True)
+        receipt.write_json(result)
         if result["confusion"] is not None:
-            _plot_confusion(Path(out) / "confusion.png", np.array(result["confusion"]), runner.model.class_names)
+            with receipt.writing(picture) as draft:
+                _confusion_figure(np.array(result["confusion"]), runner.model.class_names).savefig(draft, dpi=110)
         log.info(f"Wrote eval.json{' and confusion.png' if result['confusion'] else ''} in {out}.")
     return result
 
@@ -91,7 +87,7 @@ def select_rows(runner: Runner, config: RowsConfig, run: RunFolder | None) -> tu
     return split, lambda: (row for row, own in with_splits() if split in ("all", own))
 
 
-def _plot_confusion(path: Path, counts: np.ndarray, names: list[str]) -> None:
+def _confusion_figure(counts: np.ndarray, names: list[str]) -> Any:
     side = min(14.0, 3.5 + 0.35 * len(names))
     figure = require("matplotlib.figure", "plot").Figure(figsize=(side + 1, side), layout="constrained")
     axes = figure.subplots()
@@ -106,5 +102,4 @@ def _plot_confusion(path: Path, counts: np.ndarray, names: list[str]) -> None:
         axes.text(
             j, i, f"{count:,}", ha="center", va="center", size=8, color="white" if shares[i, j] > 0.5 else "black"
         )
-    with atomic_write(path) as draft:
-        figure.savefig(draft, dpi=110)
+    return figure

@@ -5,7 +5,6 @@ lane, then waits for each of the others and does what is left of it. So any one 
 """
 
 import hashlib
-import json
 import logging
 import re
 import shutil
@@ -24,16 +23,17 @@ from chvit.data.tables.manifest import Row, Skip
 from chvit.data.tables.writers import write_csv
 from chvit.devices import autocast_dtype
 from chvit.errors import InputError
-from chvit.files import atomic_write, stamp
+from chvit.files import stamp
 from chvit.inference.config import TableConfig
 from chvit.inference.pieces import FORMAT_VERSION, Pieces, PieceWriter, Results, Skipped
 from chvit.inference.processes import Team
 from chvit.inference.runner import Runner
+from chvit.runs.receipt import Receipt
 
 log = logging.getLogger("chvit")
 
 Work = Callable[[Iterable[Row], Skip | None], Iterator[Results]]
-Finish = Callable[[Iterator[Results]], None]
+Finish = Callable[[Path, Iterator[Results]], None]  # writes the output to this path
 _MARKER = "unfinished.txt"
 _NOTE = "chvit keeps the finished rows of a job here. The same command with --resume goes on from them.\n"
 
@@ -56,7 +56,8 @@ class Job:
         self.out, self.config, self._call = out, config, call
         self.team, self._shard = Team.find(config.devices), parse_shard(config.shard)
         self.folder, self._as_found = out.with_name(f"{out.name}.unfinished"), stamp(out)
-        self._receipt, self._skipped = out.with_name(f".{out.name}.done"), out.with_name(f"{out.name}.skipped.csv")
+        self._receipt, self._skipped = Receipt(out, call[0].__name__), out.with_name(f"{out.name}.skipped.csv")
+        self._receipt.check(out)
         is_own = (self.folder / _MARKER).exists() or not any(file.suffix != ".lock" for file in self.folder.glob("*"))
         if self.folder.is_file() or not is_own:
             raise InputError(f"the job needs the folder {self.folder}, which chvit did not make; name another --out")
@@ -97,16 +98,13 @@ class Job:
         return count
 
     def _finished_rows(self, identity: list[Any]) -> int | None:
-        try:
-            *found, version, count = json.loads(self._receipt.read_bytes())
-        except (OSError, ValueError):
-            return None
-        if version == stamp(self.out) and found[:2] != identity[:2]:
+        note = self._receipt.note_on(self.out) or {}
+        if note.get("job", identity)[:2] != identity[:2]:
             raise InputError(
                 f"{self.out} is the finished table of another shard, model or options; name another --out, or leave "
                 "out --resume to replace it"
             )
-        return count if (version, found) == (stamp(self.out), identity) else None
+        return note["rows"] if note.get("job") == identity else None
 
     def _claim(self, stack: ExitStack) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -180,11 +178,11 @@ class Job:
             else:
                 self._skipped.unlink(missing_ok=True)
 
-        finish(results())
-        self._receipt.unlink(missing_ok=True)
-        if self.config.resume and not skipped:  # so that a job array can be sent again, and redo only what is missing
-            with atomic_write(self._receipt) as draft:
-                draft.write_text(json.dumps([*identity, stamp(self.out), count]))
+        note: dict[str, Any] = {}
+        with self._receipt.writing(self.out, note) as draft:
+            finish(draft, results())
+            if self.config.resume and not skipped:  # so that a job array can be sent again, to redo what is missing
+                note |= {"job": identity, "rows": count}
         return count
 
     def _say_what_is_kept(self) -> None:

@@ -3,7 +3,6 @@
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ import torch
 from torch import Tensor
 
 from chvit.data.images import grids
-from chvit.data.images.rasters import gdal_settings, open_dataset
 from chvit.data.progress import progress_bar
 from chvit.data.tables.manifest import Row
 from chvit.data.windows import Window
@@ -21,8 +19,6 @@ from chvit.inference import tiles
 from chvit.inference.reader import Item
 from chvit.inference.runner import Runner
 from chvit.inference.tiles import Strip
-
-_SOFTWARE = "chvit predict"
 
 
 def strips(
@@ -85,7 +81,7 @@ def write_map(runner: Runner, item: Item, path: Path, overlap: float, stride: in
         profile |= grids.georeference(row.files[0].source.path, row.files[0].grid, *corner)
     totals, pixels = np.zeros(len(names)), 0
     with atomic_write(path) as draft, grids.new_geotiff(draft, height=height, width=width, **profile) as out:
-        out.update_tags(TIFFTAG_SOFTWARE=_SOFTWARE)
+        out.update_tags(TIFFTAG_SOFTWARE="chvit predict")
         if has_classes:
             out.update_tags(1, **{f"CLASS_{code}": name for code, name in zip(codes.tolist(), names, strict=True)})
         else:
@@ -109,13 +105,6 @@ def remove_sidecars(path: Path) -> None:
     """A GIS would show the overviews and statistics of the map that was there before."""
     for ending in ".ovr", ".aux.xml":
         path.with_name(path.name + ending).unlink(missing_ok=True)
-
-
-def is_map(path: Path) -> bool:
-    """Whether `write_map` wrote this file."""
-    with suppress(OSError), gdal_settings(), open_dataset(str(path)) as file:
-        return file.tags().get("TIFFTAG_SOFTWARE") == _SOFTWARE
-    return False
 
 
 def _load(file: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -12,9 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from chvit.data.tables.manifest import Manifest, Row, Skip
-from chvit.data.tables.writers import check_table_path, column_names, table_writer
+from chvit.data.tables.writers import check_table_path, table_writer
 from chvit.errors import InputError
-from chvit.files import atomic_write
 from chvit.inference import maps
 from chvit.inference.config import EmbedConfig, PredictConfig
 from chvit.inference.job import Finish, Job, Work
@@ -28,8 +27,6 @@ log = logging.getLogger("chvit")
 
 MAP_SUFFIXES = (".tif", ".tiff")
 _MASKS_MARKER = ".chvit-masks"
-_OWN_COLUMNS = {"embed": r"Embedding_\d{4}", "predict": r"Metadata_Predict(ion|edMask)|Predicted_"}
-_FEATURES = r"(Embedding|Probability|Predicted|AreaFraction|Mean)_"
 
 
 def embed(model: ModelLike, manifest: str | Path, out: str | Path, **options: Any) -> int:
@@ -37,7 +34,7 @@ def embed(model: ModelLike, manifest: str | Path, out: str | Path, **options: An
 
     `model` is a run folder, anything that `chvit.load` takes, or a module. `options` are the flags of `chvit embed`.
     """
-    config, out = EmbedConfig.build(options), _checked(out, manifest, "embed")
+    config, out = EmbedConfig.build(options), _checked(out, manifest)
     job = Job(out, config, (embed, (model, manifest, out), options))
     runner = Runner(model, manifest, config, config.compile)
     runner.model.check_embeds(config.readout)
@@ -53,7 +50,7 @@ def embed(model: ModelLike, manifest: str | Path, out: str | Path, **options: An
         found = runner.outputs(images, keep, config.readout)
         return found[:, used].flatten(1) if per_channel else found
 
-    return job.run("Embedding", _row_by_row(runner, features), _table(out, runner.manifest, [], names))
+    return job.run("Embedding", _row_by_row(runner, features), _table(runner.manifest, [], names))
 
 
 def predict(model: ModelLike, manifest: str | Path, out: str | Path, **options: Any) -> int:
@@ -64,7 +61,7 @@ def predict(model: ModelLike, manifest: str | Path, out: str | Path, **options: 
     flags of `chvit predict`.
     """
     config, is_scene = PredictConfig.build(options), Path(out).suffix.lower() in MAP_SUFFIXES
-    out = _checked(out, manifest, "map" if is_scene else "predict")
+    out = _checked(out, manifest, not is_scene)
     job = Job(out, config, (predict, (model, manifest, out), options))
     runner = Runner(model, manifest, config, config.compile, maps=is_scene or config.stride is not None)
     runner.need_classes("predict")
@@ -84,7 +81,7 @@ def predict(model: ModelLike, manifest: str | Path, out: str | Path, **options: 
     work = _row_by_row(runner, lambda images, keep: trained.task.outputs(runner.outputs(images, keep)), named)
     added, kind = ([], "Predicted") if trained.task_name == "regress" else (["Prediction"], "Probability")
     names = [f"{config.prefix}{kind}_{name}" for name in classes]
-    return job.run("Predicting", work, _table(out, runner.manifest, added, names))
+    return job.run("Predicting", work, _table(runner.manifest, added, names))
 
 
 def _row_by_row(
@@ -140,11 +137,10 @@ def _predict_scene(job: Job, runner: Runner, config: PredictConfig) -> int:
     job.team = job.team if job.team.is_launched else Team()
     drafts = job.open(runner, range(1, 2))
 
-    def finish(results: Iterator[Results]) -> None:
+    def finish(path: Path, results: Iterator[Results]) -> None:
         (found,) = results
-        with atomic_write(job.out) as draft:  # A copy, so that a kill before the job's end loses nothing.
-            shutil.copyfile(drafts / found.texts[0][-1], draft)
-            maps.remove_sidecars(job.out)
+        shutil.copyfile(drafts / found.texts[0][-1], path)  # A copy, so that a kill before the job's end loses nothing.
+        maps.remove_sidecars(job.out)
 
     return job.run("Mapping", _mapping(runner, config, drafts, None), finish, expand=False)
 
@@ -177,30 +173,17 @@ def _predict_maps(job: Job, runner: Runner, config: PredictConfig) -> int:
                 (drafts / name).replace(folder / name)
             maps.remove_sidecars(folder / name)
 
-    write = _table(job.out, runner.manifest, ["PredictedMask"], names)
-    return job.run("Mapping", _mapping(runner, config, drafts, folder.name), lambda results: write(then_move(results)))
+    write, work = _table(runner.manifest, ["PredictedMask"], names), _mapping(runner, config, drafts, folder.name)
+    return job.run("Mapping", work, lambda path, results: write(path, then_move(results)))
 
 
-def _checked(out: str | Path, manifest: str | Path, kind: str) -> Path:
+def _checked(out: str | Path, manifest: str | Path, is_table: bool = True) -> Path:
     out = Path(out)
-    if kind != "map":
+    if is_table:
         check_table_path(out)
     if out.exists() and Path(manifest).exists() and out.samefile(manifest):
         raise InputError(f"--out {out} is the manifest itself; name another file")
-    if out.is_dir() or (out.is_file() and out.stat().st_size and not _is_result(out, kind)):
-        what = "map of `predict`" if kind == "map" else f"table of `{kind}`"
-        raise InputError(f"--out {out} exists, and is no {what}; name another file, or remove it")
     return out
-
-
-def _is_result(path: Path, kind: str) -> bool:
-    """A table goes by the names of its columns. Profiles that were made of it lack the files, or have other columns."""
-    if kind == "map":
-        return maps.is_map(path)
-    names = column_names(path)
-    own = [name for name in names if re.search(_OWN_COLUMNS[kind], name)]
-    others = [name for name in names if not (name.startswith("Metadata_") or re.search(_FEATURES, name))]
-    return bool(own and not others and any(re.search("path|file ?name|url", name.lower()) for name in names))
 
 
 def metadata_names(columns: Sequence[str], added: Sequence[str]) -> list[str]:
@@ -217,13 +200,13 @@ def metadata_names(columns: Sequence[str], added: Sequence[str]) -> list[str]:
     return names
 
 
-def _table(out: Path, manifest: Manifest, added: Sequence[str], features: Sequence[str]) -> Finish:
+def _table(manifest: Manifest, added: Sequence[str], features: Sequence[str]) -> Finish:
     texts = metadata_names(manifest.columns, [*manifest.added_columns, *added])
     types = list(getattr(manifest.table, "types", None) or ["string"] * len(manifest.columns))
     types += ["int64", "float64", "float64"][: len(manifest.added_columns)]
 
-    def finish(results: Iterator[Results]) -> None:
-        with table_writer(out, texts, features, types) as write:
+    def finish(path: Path, results: Iterator[Results]) -> None:
+        with table_writer(path, texts, features, types) as write:
             for own in results:
                 write(own.texts, own.values, own.numbers)
 

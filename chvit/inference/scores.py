@@ -1,8 +1,10 @@
-"""The scores of `eval`: of classes, of several classes, of numbers and of masks."""
+"""The scores of `eval`: of classes, of several classes, of numbers and of masks; also by combination of channels."""
 
+import itertools
 import math
+import random
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +19,6 @@ from chvit.errors import InputError
 from chvit.inference import maps
 from chvit.inference.config import EvalConfig
 from chvit.inference.runner import Runner
-from chvit.inference.subsets import summarise
 from chvit.segmentation import dice, iou
 from chvit.trained.inputs import IGNORE
 from chvit.trained.tasks import Multilabel, average_precision
@@ -85,7 +86,7 @@ def score_labels(runner: Runner, config: EvalConfig, select: Select, subsets: Su
         result |= _by_class(model.class_names, confusion) if confusion else {"classes": {}, "confusion": None}
     if subsets:
         scores = [task.scores(own)[task.metric] if n else 0.0 for own, n in zip(tallies[1:], seen[1:], strict=True)]
-        result["subsets"] = summarise(subsets, scores, seen[1:].tolist(), model.channel_names, task.metric)
+        result["subsets"] = _by_subset(subsets, scores, seen[1:].tolist(), model.channel_names, task.metric)
     return result
 
 
@@ -164,9 +165,50 @@ def score_masks(runner: Runner, config: EvalConfig, select: Select, subsets: Sub
     }
     if subsets:
         means = [float(dice(part.double()).nanmean()) for part in counts[1:]]
-        result["subsets"] = summarise(subsets, means, seen[1:], model.channel_names, "dice")
+        result["subsets"] = _by_subset(subsets, means, seen[1:], model.channel_names, "dice")
     return result
 
 
 def _number(value: Tensor) -> float | None:
     return None if math.isnan(value) else float(value)
+
+
+def choose_subsets(channels: Sequence[int], limit: int) -> Subsets:
+    """Every non-empty combination; past `limit`, a fixed sample of that many, spread evenly over the counts."""
+    rng = random.Random(0)
+    subsets: Subsets = []
+    counts = {round(count) for count in np.linspace(len(channels), 1, min(limit, len(channels)))}
+    sizes = sorted(sorted(counts), key=lambda size: math.comb(len(channels), size))
+    for done, size in enumerate(sizes):
+        quota = max(1, (limit - len(subsets)) // (len(sizes) - done))
+        if math.comb(len(channels), size) <= 2 * quota:
+            every = list(itertools.combinations(channels, size))
+            subsets += rng.sample(every, min(quota, len(every)))
+        else:
+            drawn: set[tuple[int, ...]] = set()
+            while len(drawn) < quota:
+                drawn.add(tuple(sorted(rng.sample(channels, size))))
+            subsets += drawn
+    return sorted(subsets, key=lambda subset: (-len(subset), subset))
+
+
+def _by_subset(
+    subsets: Subsets, scores: Sequence[float], images: Sequence[int], names: Sequence[str], metric: str
+) -> dict[str, Any]:
+    """Mean and std per channel count, over the combinations that at least one image has."""
+    count = max(map(len, subsets))
+    scored = [(subset, score, n) for subset, score, n in zip(subsets, scores, images, strict=True) if n]
+    by_count = []
+    for size in range(count, 0, -1):
+        if values := [score for subset, score, _ in scored if len(subset) == size]:
+            spread = {"mean": float(np.mean(values)), "std": float(np.std(values))}
+            by_count.append({"channels": size, **spread, "scored": len(values), "of": math.comb(count, size)})
+    return {
+        "metric": metric,
+        "sampled": len(subsets) < 2**count - 1,
+        "by_count": by_count,
+        "combinations": [
+            {"channels": [names[i] for i in subset], metric: float(score), "images": int(n)}
+            for subset, score, n in scored
+        ],
+    }

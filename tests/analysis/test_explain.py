@@ -103,8 +103,9 @@ def test_a_model_gets_what_applies_to_it(tmp_path, plate, no_figures, kind, clas
 
 
 def test_files_are_replaced_only_when_asked_and_only_on_success(tmp_path, plate, run, no_figures):
-    for name in ("row_000007.png", "notes.txt"):
-        (tmp_path / name).write_text("old")
+    (tmp_path / "notes.txt").write_text("mine")
+    explain(run, plate[1], tmp_path, rows="7", per_label=1)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for options, message in [
         ({}, "--overwrite"),
         ({"overwrite": True, "rows": "241"}, "numbered from 1 to 240"),
@@ -113,6 +114,9 @@ def test_files_are_replaced_only_when_asked_and_only_on_success(tmp_path, plate,
     ]:
         with pytest.raises(chvit.InputError, match=message):
             explain(run, plate[1], tmp_path, **options)
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old", "old"]
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
     explain(run, plate[1], tmp_path, overwrite=True, images=0, per_label=1)
     assert (tmp_path / "notes.txt").exists() and not (tmp_path / "row_000007.png").exists()
+    (tmp_path / "row_000008.png").write_text("mine")
+    with pytest.raises(chvit.InputError, match=r"row_000008\.png was not written by `chvit explain`"):
+        explain(run, plate[1], tmp_path, overwrite=True)

@@ -16,7 +16,7 @@ from tests.inference.screens import bare
 def one_try(folder, out, calls):
     """It dies after this many calls and returns in the job's own modules."""
     pieces._SECONDS, model = 0, bare()
-    own = tuple(f"{name}.py" for name in ("job", "pieces", "files", "writers", "outputs"))
+    own = tuple(f"{name}.py" for name in ("job", "pieces", "files", "receipt", "writers", "outputs"))
     left = iter(range(calls))
 
     def throw(frame, event, _):

@@ -23,7 +23,7 @@ from chvit.errors import InputError
 from chvit.inference import pieces
 from chvit.inference.evaluation import evaluate
 from chvit.inference.outputs import embed, metadata_names, predict
-from chvit.inference.subsets import choose_subsets
+from chvit.inference.scores import choose_subsets
 from chvit.training.supervised import train
 from tests.data.plates import CHANNELS, REAL, TINY, make_plate, needs_real_files, plate_pixels, read_table, write_table
 

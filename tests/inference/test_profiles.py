@@ -179,7 +179,7 @@ def test_bad_statistics_are_refused(screen, tmp_path, content, message):
 
 
 def test_measure_replaces_only_its_own_file(screen):
-    with pytest.raises(InputError, match="is no file of `chvit measure`"):
+    with pytest.raises(InputError, match="was not written by `chvit measure`"):
         measure(screen[1], screen[1], crop_size=16)
 
 
@@ -226,7 +226,7 @@ def test_a_table_that_was_made_of_a_result_is_not_replaced(screen, name):
     wells = table.filter(regex="plate|Embedding").groupby("Metadata_plate", as_index=False).mean()
     table = wells if name.startswith("wells") else table.assign(cluster=1)
     getattr(table, f"to_{name.split('.')[1]}")(name, index=False)
-    with pytest.raises(InputError, match="is no table of `embed`"):
+    with pytest.raises(InputError, match="was not written by `chvit embed`"):
         embed(model(), screen[1], name)
 
 

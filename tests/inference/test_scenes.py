@@ -175,7 +175,7 @@ def test_a_stopped_map_goes_on_from_its_strips(scene, monkeypatch):
         predict("run", "scene.csv", "map.tif")
     predict("run", "scene.csv", "map.tif", resume=True)
     assert len(made) == len(set(made)) + 1 and Path("map.tif").read_bytes() == Path("plain.tif").read_bytes()
-    with pytest.raises(InputError, match="is no map"):
+    with pytest.raises(InputError, match="was not written by `chvit predict`"):
         predict("run", "scene.csv", "classes.tif")
     with pytest.raises(InputError, match=r"a file that corrected\.csv lists"):
         predict("run", write_table("corrected.csv", [FILES | {"mask": "map.tif"}]), "map.tif")

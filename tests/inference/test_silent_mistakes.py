@@ -47,7 +47,7 @@ def test_eval_says_when_it_cannot_tell_the_training_rows(trained, tmp_path, capl
 @pytest.mark.parametrize("write", [embed, predict])
 def test_only_a_result_is_replaced(trained, tmp_path, write):
     table, manifest, run = trained
-    with pytest.raises(InputError, match="is no table of"):
+    with pytest.raises(InputError, match="was not written by"):
         write(run, manifest, write_table(tmp_path / "other.csv", table))
     assert read_table(tmp_path / "other.csv") == table
     assert [write(run, manifest, tmp_path / name) for name in ("a.csv", "a.parquet") * 2] == [len(table)] * 4

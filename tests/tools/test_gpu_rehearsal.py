@@ -15,7 +15,7 @@ from lib.harness import NULL_GPU, NULL_NOTE
 from lib.ladder_row import Label
 
 on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run the real thing")
-# What the tests have here and a GPU machine lacks. It lacks pydantic too, but the newest Typer needs that.
+# What the tests have here and a GPU machine lacks.
 ABSENT = ("imagecodecs", "tensorly", "pycytominer")
 
 

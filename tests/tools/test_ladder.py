@@ -13,8 +13,6 @@ from lib.compiling import NotAsLabelled, surely_compiled
 from lib.plain_model import PlainChannelViT
 from lib.workloads import WORKLOADS
 
-from chvit.errors import require
-
 PEER = ladder.RUNGS["4 compiled"]
 TOY = replace(WORKLOADS["jump16"].sized(toy=True), depth=12)
 
@@ -90,9 +88,7 @@ def test_a_row_of_cuda_graphs_that_replays_none_fails(monkeypatch):
         step(bench.draws[0])
 
 
-def test_the_command_compiles_and_learns_as_it_does_eagerly(monkeypatch):
-    # Its flags must not need pydantic, which a GPU machine lacks.
-    monkeypatch.setattr("chvit.options.require", lambda name, extra: name != "pydantic" and require(name, extra))
+def test_the_command_compiles_and_learns_as_it_does_eagerly():
     setup = replace(ladder.RUNGS[ladder.FROM_FILES], compiled=True, hcs="balanced")
     with torch.compiler.set_stance(force_backend="eager"):
         assert from_files.measure(replace(TOY, depth=1), setup, toy=True)["images/s"] > 0

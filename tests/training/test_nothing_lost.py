@@ -22,7 +22,7 @@ from chvit.data.tables.manifest import Manifest
 from chvit.errors import InputError
 from chvit.files import atomic_write
 from chvit.inference import embed, evaluate, predict
-from chvit.inference.subsets import choose_subsets
+from chvit.inference.scores import choose_subsets
 from chvit.training import train
 from tests.data.plates import TINY, make_plate, read_table, write_table
 from tests.data.test_declared import PLACE, write_raster
@@ -74,14 +74,14 @@ def test_a_user_s_file_is_never_replaced(plate, name, flag):
 
 def test_eval_keeps_a_user_s_scores(plate):
     Path("eval.json").write_text("{}")
-    with pytest.raises(InputError, match=r"eval\.json was not written by chvit"):
+    with pytest.raises(InputError, match=r"eval\.json was not written by `chvit eval`"):
         evaluate(train(plate, "run", **TINY), plate, ".")
 
 
 def test_a_config_or_a_table_is_not_lost_to_another_command(plate):
     train(plate, "run", **TINY)
     embed("run", plate, "e.csv")
-    with pytest.raises(InputError, match="no table of `predict`"):
+    with pytest.raises(InputError, match="not written by `chvit predict`"):
         predict("run", plate, "e.csv")
     Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace("seed: 0", "seed: 1"))
     with pytest.raises(InputError, match="edited or is damaged: its `seed` is 1"):

@@ -1,10 +1,10 @@
-"""Tables written as they come, atomically, and safe to open in a spreadsheet."""
+"""Tables written as they come, and safe to open in a spreadsheet."""
 
 import csv
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,44 +41,30 @@ def check_table_path(path: Path) -> None:
         require("anndata", "anndata")
 
 
-def column_names(path: Path) -> list[str]:
-    """Those of a table that `table_writer` may have written. Empty if it is damaged, or holds more."""
-    with suppress(OSError, KeyError, ValueError, csv.Error):
-        if path.suffix.lower() == ".h5ad":
-            with require("h5py", "data").File(path) as file:
-                names = [*file["obs"].attrs["column-order"], *file["var/_index"].asstr()]
-                return names if set(file) == {"X", "obs", "var"} else []
-        if path.suffix.lower() == ".parquet":
-            schema = require("pyarrow.parquet", "data").read_schema(path)
-            return [] if schema.metadata else schema.names
-        with path.open(newline="", encoding="utf-8") as text:
-            return next(csv.reader(text, delimiter="\t" if path.suffix.lower() == ".tsv" else ","), [])
-    return []
-
-
-@contextmanager
 def table_writer(
-    path: Path, text_columns: Sequence[str], number_columns: Sequence[str], types: Sequence[Any] = ()
-) -> Iterator[WriteRows]:
-    """Yield `write(text rows, float32 [rows, numbers], the manifest row that each comes from)`.
+    path: Path, text_columns: Sequence[str], number_columns: Sequence[str], types: Sequence[Any]
+) -> AbstractContextManager[WriteRows]:
+    """Gives `write(text rows, float32 [rows, numbers], the manifest row that each comes from)`.
 
     `types` are the Arrow types that text columns once had, or their names.
     """
-    check_table_path(path)
-    with atomic_write(path) as draft:
-        if binary := {".parquet": _parquet, ".h5ad": _anndata}.get(path.suffix.lower()):
-            with binary(draft, text_columns, number_columns, types) as write_binary:
-                yield write_binary
-            return
-        with draft.open("w", newline="", encoding="utf-8", errors="replace") as file:
-            writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
-            writer.writerow(map(inert, [*text_columns, *number_columns]))
+    kind = {".parquet": _parquet, ".h5ad": _anndata}.get(path.suffix.lower(), _text)
+    return kind(path, text_columns, number_columns, types)
 
-            def write(texts: Sequence[Sequence[str]], numbers: np.ndarray, rows: Sequence[int]) -> None:
-                for text, values in zip(texts, numbers.tolist(), strict=True):
-                    writer.writerow([*map(inert, text), *(f"{value:.9g}" for value in values)])
 
-            yield write
+@contextmanager
+def _text(
+    path: Path, text_columns: Sequence[str], number_columns: Sequence[str], types: Sequence[Any]
+) -> Iterator[WriteRows]:
+    with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        writer = csv.writer(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
+        writer.writerow(map(inert, [*text_columns, *number_columns]))
+
+        def write(texts: Sequence[Sequence[str]], numbers: np.ndarray, rows: Sequence[int]) -> None:
+            for text, values in zip(texts, numbers.tolist(), strict=True):
+                writer.writerow([*map(inert, text), *(f"{value:.9g}" for value in values)])
+
+        yield write
 
 
 @contextmanager
