@@ -14,14 +14,17 @@ def in_nan(x, offset=16):
     return buffer[offset : offset + x.numel()].view(x.shape).copy_(x)
 
 
-def assert_error_rule(got, plain, oracle, name="result"):
-    """Against float64, `got` errs at most twice as much as `plain` does, plus a few ulp: in the maximum and in RMS."""
+def assert_error_rule(got, plain, oracle, name="result", arithmetic=None):
+    """Against float64, `got` errs at most twice as much as `plain` does, plus a few ulp: in the maximum and in RMS.
+
+    The ulp are those of the dtype of the `arithmetic`. Name it where that is narrower than the result's.
+    """
     assert got.shape == oracle.shape, f"{name}: shape {got.shape}, expected {oracle.shape}"
     assert got.isfinite().all(), f"{name} is not finite"
     if got.numel() == 0:
         return
     assert plain.isfinite().all(), f"{name}: PyTorch's own result is not finite, so it bounds nothing"
-    ulp = torch.finfo(got.dtype).eps
+    ulp = torch.finfo(arithmetic or got.dtype).eps
     got, plain, oracle = (t.detach().double().cpu() for t in (got, plain, oracle))
     for kind, size in ("max", lambda t: t.abs().max()), ("RMS", lambda t: t.square().mean().sqrt()):
         error, allowed = size(got - oracle), 2 * size(plain - oracle) + FLOOR_ULP * ulp * size(oracle)
@@ -37,7 +40,7 @@ def passes(function, inputs, cotangents):
     return [*(o.detach() for o in outputs), *torch.autograd.grad(outputs, leaves, cotangents)]
 
 
-def assert_matches(op, formula, inputs, cotangents):
+def assert_matches(op, formula, inputs, cotangents, arithmetic=None):
     """Hold `op` to the error rule against `formula`, for the outputs and for every gradient."""
     got = passes(op, inputs, cotangents)
     plain = passes(formula, inputs, cotangents)
@@ -45,5 +48,5 @@ def assert_matches(op, formula, inputs, cotangents):
     for index, results in enumerate(zip(got, plain, oracle, strict=True)):
         name = f"output {index}" if index < len(cotangents) else f"gradient {index - len(cotangents)}"
         assert results[0].dtype == results[1].dtype, name
-        assert_error_rule(*results, name)
+        assert_error_rule(*results, name, arithmetic)
     return got

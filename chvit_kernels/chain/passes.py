@@ -13,6 +13,8 @@ from chvit_kernels.runtime import autocast_dtype, cast
 
 _STEPS = "mlp", "linear", "linear_add_layer_norm", "add_layer_norm"
 
+FEWEST_FUSED_WEIGHTS = 1 << 15  # on a CPU
+
 
 def run(op: str, links: Links, backend: str, eps: float = 0.0) -> Any:
     """The output of checked `links`: y, or with a residual the pair of normed and total. `op` is one of `_STEPS`."""
@@ -46,7 +48,7 @@ def _as_rows(links: Links) -> Links:
 
 def is_too_small(backend: str, x: Tensor, weight: Tensor) -> bool:
     """Whether a layer gains nothing from its steps, and would only pay for their dispatch."""
-    return backend == "auto" and not (x.is_cuda or x.is_meta) and weight.numel() < 1 << 15
+    return backend == "auto" and not (x.is_cuda or x.is_meta) and weight.numel() < FEWEST_FUSED_WEIGHTS
 
 
 def _forward(

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import chvit
+from tests.proof import assert_error_rule
 
 GOLDEN = Path(__file__).parent.parent / "golden"
 SMALL = {"img_size": [32], "patch_size": 8, "in_chans": 6, "embed_dim": 32, "depth": 2, "num_heads": 2}
@@ -32,3 +33,11 @@ def gradients(model, features):
     model.zero_grad()
     (features * cotangent).sum().backward()
     return {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
+
+
+def assert_passes_match(got, plain, exact):
+    """The error rule for the features and for the gradient of all parameters. Each is a model and its features."""
+    runs = got, plain, exact
+    assert_error_rule(*(features for _, features in runs), "the features")
+    flat = (torch.cat([grad.flatten() for grad in gradients(*run).values()]) for run in runs)
+    assert_error_rule(*flat, "the gradient")

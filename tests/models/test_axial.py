@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import chvit
 from chvit.analysis import maps
@@ -77,16 +76,6 @@ def test_it_differs_from_full_attention_except_on_one_channel():
     assert (
         (axial[0] - model(X)).abs().max() > 1e-3 and "attention" in model.config and "attention" not in build().config
     )
-
-
-def test_balanced_steps_compile_once():
-    torch.compiler.reset()
-    model, counter = build(attention="axial", hcs="balanced").train(), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, fullgraph=True, backend=counter)
-    for _ in range(3):
-        plan = model.plan(X)
-        close(*((out, gradients(model, out)) for out in (compiled(X, plan=plan), model(X, plan=plan))))
-    assert counter.frame_count == 1
 
 
 def test_it_is_saved_and_load_switches_it(tmp_path):

@@ -11,7 +11,8 @@ from torch import nn
 
 import chvit
 from chvit.models.layers import positions
-from tests.models.common import SMALL, golden_model, gradients
+from chvit_kernels import use_backend
+from tests.models.common import SMALL, assert_passes_match, golden_model, gradients
 
 NAMES = ["DNA", "ER", "RNA", "AGP", "Mito", "BF"]
 X = torch.randn(3, 6, 32, 32, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -128,9 +129,11 @@ def test_bfloat16_keeps_a_float32_stream(how):
     with torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast"):
         features = model(X.float(), mask=MASK)
         assert model.get_last_selfattention(X.float()).shape == (3, 2, 97, 97)
+        with use_backend("reference"):
+            plain = model(X.float(), mask=MASK)
     assert (features.dtype, streams[0]) == (model.norm.weight.dtype, torch.float32)
-    close(features.double(), golden_model()(X, mask=MASK), atol=0.15, rtol=0)
-    assert all(grad.isfinite().all() for grad in gradients(model, features).values())
+    exact = golden_model()
+    assert_passes_match((model, features), (model, plain), (exact, exact(X, mask=MASK)))
 
 
 def test_drop_path_is_drawn_per_image():

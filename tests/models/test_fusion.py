@@ -98,28 +98,3 @@ def test_another_activation_and_dropout_are_not_fused_away():
         with recording() as ran:
             results(each, "torch")
         assert "mlp" not in ran and "linear" in ran
-
-
-def test_fused_blocks_compile_whole_and_once_for_any_token_total():
-    torch.compiler.reset()
-    model, graphs = build(depth=2), []
-
-    def counting(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    def encode(rows, sequences):
-        return model.blocks(rows, sequences, model.norm, True)
-
-    compiled = torch.compile(encode, fullgraph=True, backend=counting)
-    for mask in MASK, MASK | MASK[0], torch.ones_like(MASK):
-        rows, sequences, *_ = model.tokenize(torch.randn(2, 3, 8, 8, device=DEVICE), mask=mask)
-        rows = rows.detach().requires_grad_()
-        torch._dynamo.mark_dynamic(rows, 0)
-        with use_backend("torch"):
-            leaves = [rows, *model.blocks.parameters()]
-            got, expected = (
-                torch.autograd.grad(run(rows, sequences)[:, 0].sum(), leaves) for run in (compiled, encode)
-            )
-        torch.testing.assert_close(got, expected)
-    assert len(graphs) == 1

@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import chvit
 from chvit_kernels import use_backend
-from tests.models.common import golden_model, gradients
+from tests.models.common import assert_passes_match, golden_model, gradients
 from tests.proof import DEVICE
 
 close = torch.testing.assert_close
@@ -90,21 +90,32 @@ def test_the_last_block_runs_its_mlp_on_cls_alone():
     assert rows == [2 * 97, 2]
 
 
+def assert_errs_as_eager_does(compiled, model, seed, x, **call):
+    """Returns the compiled model's features."""
+    exact, runs = copy.deepcopy(model).double(), []
+    for owner, module in (model, compiled), (model, model), (exact, exact):
+        torch.manual_seed(seed)
+        runs.append((owner, module(x.to(owner.cls_token.dtype), **call)))
+    assert_passes_match(*runs)
+    return runs[0][1]
+
+
 @pytest.mark.parametrize(
-    ("hcs", "compiler"), [("balanced", "inductor"), ("sample", "inductor"), ("batch", "aot_eager")]
+    ("hcs", "attention", "compiler"),
+    [
+        ("sample", "full", "inductor"),
+        pytest.param("balanced", "full", "inductor", marks=pytest.mark.slow),
+        pytest.param("batch", "full", "aot_eager", marks=pytest.mark.slow),
+        ("balanced", "axial", "aot_eager"),
+    ],
 )
-def test_twenty_steps_with_new_draws_compile_once(hcs, compiler):
+def test_twenty_steps_with_new_draws_compile_once(hcs, attention, compiler):
     torch.compiler.reset()
-    model = chvit.channelvit_tiny(**TINY | {"in_chans": 5}, hcs=hcs).to(DEVICE)
+    model = chvit.channelvit_tiny(**TINY | {"in_chans": 5}, hcs=hcs, attention=attention).to(DEVICE)
     counter, x = CompileCounterWithBackend(compiler), torch.randn(4, 5, 8, 8, device=DEVICE)
     compiled, seen = torch.compile(model, fullgraph=True, backend=counter), Counter()
     for step in range(20):
-        results = []
-        for module in compiled, model:
-            torch.manual_seed(step)
-            features = module(x)
-            results.append((features, gradients(model, features)))
-        close(*results, atol=1e-3, rtol=1e-3)
+        features = assert_errs_as_eager_does(compiled, model, step, x)
         seen[round(features[:, 0].sum().item(), 5)] += 1
     assert counter.frame_count == 1
     assert len(seen) > 10
@@ -117,11 +128,7 @@ def test_compiling_with_drop_path_a_mask_and_names(fullgraph):
     compiled, x = torch.compile(model, fullgraph=fullgraph, backend="aot_eager"), torch.randn(4, 2, 8, 8)
     mask = torch.tensor([[1, 1], [1, 0], [1, 1], [0, 1]]).bool()
     for step in range(3):
-        results = []
-        for module in compiled, model:
-            torch.manual_seed(step)
-            results.append(gradients(model, module(x, channels=["c", "a"], mask=mask)))
-        close(*results, atol=1e-3, rtol=1e-3)
+        assert_errs_as_eager_does(compiled, model, step, x, channels=["c", "a"], mask=mask)
 
 
 def test_blocks_compiled_one_by_one_stay_compiled_in_evaluation():

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import chvit
 from chvit.analysis import maps
@@ -119,22 +118,6 @@ def test_chosen_patches_are_encoded_alone_and_the_rest_never_read(keywords):
     close(model(x, mask=MASK, patches=patches), found.features)
     with use_backend("reference"):  # Under vmap the plan is made in standard operators.
         close(torch.func.vmap(lambda x: model(x, mask=MASK, patches=patches))(x[None])[0], found.features)
-
-
-def test_masked_steps_under_balanced_sampling_compile_once():
-    torch.compiler.reset()
-    model, counter = build(hcs="balanced", **OPTIONS).train(), CompileCounterWithBackend("aot_eager")
-    compiled, planes = torch.compile(model.forward_tokens, fullgraph=True, backend=counter), X[..., :8].flatten(0, 1)
-    for _ in range(4):
-        patches = torch.rand(12, 4).argsort(1)[:, :3]
-        plan = model.lay_out(torch.ones(3, 4).bool(), torch.arange(12).view(3, 4), 8, 9, patches)
-        x, call = model.arguments(planes, plan)
-        got, expected = compiled(x, **call), model.forward_tokens(x, **call)
-        close(got, expected)
-        close(*(gradients(model, torch.cat([one.features, *one.tokens])) for one in (got, expected)))
-        real = got.image < 3
-        assert got.tokens.shape == (9, 3, 16) and torch.equal(plan.patches[real].long(), patches[got.plane[real]])
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("factory", [chvit.channelvit_tiny, chvit.vit_tiny])

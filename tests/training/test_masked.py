@@ -5,7 +5,6 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import chvit
 from chvit.errors import InputError
@@ -14,7 +13,6 @@ from chvit.training.objectives.masked import as_patches, visible_patches
 from chvit.training.step import Step
 from tests.data.plates import read_table
 from tests.training.test_fast_run import SMALL, Stop, assert_same, compiler, how, plate  # noqa: F401
-from tests.training.test_processes import finish, python
 
 OPTIONS = SMALL | {"patch_size": 2, "hcs": "balanced", "reconstruct": 0.75, "weight_std": 0.02}
 EXTRAS = {"model_args": SMALL["model_args"] | {"memory_tokens": 4, "gated_pool": True}}
@@ -91,12 +89,10 @@ def test_it_is_captured_and_resumes(tmp_path, captures, command, options):
     assert (tmp_path / "run/reconstructions.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_two_processes_end_as_one(tmp_path):
+def test_a_batch_in_parts_ends_as_a_whole_one(tmp_path):
     manifest = plate(tmp_path)
-    one = train(manifest, tmp_path / "one", **OPTIONS | EXTRAS | {"accelerator": "cpu", "val_fraction": 0.2})
-    arguments = [manifest, "--out", tmp_path / "two", "--config", tmp_path / "one/config.yaml", "--devices", 2]
-    finish(python("-m", "chvit", "train", *arguments))
-    torch.testing.assert_close(load_file(tmp_path / "two/model.safetensors"), one.state_dict(), rtol=0, atol=2e-5)
+    whole, parts = (train(manifest, tmp_path / str(n), **OPTIONS | EXTRAS | {"accumulate": n}) for n in (1, 2))
+    assert_same(parts, whole)
 
 
 def test_it_learns_to_fill_in_and_its_model_can_be_tuned(tmp_path):

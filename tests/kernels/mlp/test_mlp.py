@@ -20,15 +20,13 @@ pytestmark = pytest.mark.kernel
 dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
-def inputs_for(x, hidden, outputs, parameters=torch.float32):
-    """The smallest cases take parameters in the kernel's dtype. A float32 gradient has no floor under the error rule,
-    and over a few elements one rounding error is twice another by chance."""
-    return [x, *(in_nan(each.to(parameters)) for each in (*layer(hidden, x.shape[-1]), *layer(outputs, hidden)))]
+def inputs_for(x, hidden, outputs):
+    return [x, *layer(hidden, x.shape[-1]), *layer(outputs, hidden)]
 
 
-def check(backend, x, hidden, outputs, parameters=torch.float32):
-    op, inputs = partial(mlp, backend=backend), inputs_for(x, hidden, outputs, parameters)
-    out, *_ = assert_matches(op, formula.mlp, inputs, [draw(*x.shape[:-1], outputs)])
+def check(backend, x, hidden, outputs, arithmetic=None):
+    op, inputs = partial(mlp, backend=backend), inputs_for(x, hidden, outputs)
+    out, *_ = assert_matches(op, formula.mlp, inputs, [draw(*x.shape[:-1], outputs)], arithmetic)
     with torch.no_grad():  # This pass keeps nothing for a backward one.
         assert torch.equal(op(*inputs), out)
 
@@ -59,13 +57,14 @@ def test_shipped_tiles(arch, dtype):
 @given(rows=st.integers(0, 70), sizes=st.tuples(*[st.integers(2, 80)] * 3), descriptors=st.booleans())
 def test_drawn_shapes(rows, sizes, descriptors):
     with launches.with_descriptors(descriptors):
-        check("triton", draw(rows, sizes[0], dtype=torch.float16), *sizes[1:], torch.float16)
+        check("triton", draw(rows, sizes[0], dtype=torch.float16), *sizes[1:], arithmetic=torch.float16)
 
 
 @pytest.mark.sanitize
 def test_an_odd_offset_and_a_gradient_of_stride_zero():
-    inputs = [in_nan(x, 1) for x in inputs_for(draw(9, 16, dtype=torch.bfloat16), 32, 16, torch.bfloat16)]
-    assert_matches(partial(mlp, backend="triton"), formula.mlp, inputs, [inputs[0].new_ones(()).expand(9, 16)])
+    inputs = [in_nan(x, 1) for x in inputs_for(draw(9, 16, dtype=torch.bfloat16), 32, 16)]
+    cotangent = inputs[0].new_ones(()).expand(9, 16)
+    assert_matches(partial(mlp, backend="triton"), formula.mlp, inputs, [cotangent], arithmetic=torch.bfloat16)
 
 
 @dtypes
