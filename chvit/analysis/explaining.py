@@ -62,6 +62,7 @@ def explain(
     with runner.running():
         arrays |= _maps(runner, drawn, config) | _summaries(runner, sample, config)
     with drafting(out / "explanation") as drafts:
+        drafts.mkdir()
         _write(drafts, arrays, patch)
         for file in reversed(_old_files(receipt, overwrite)):  # only now, so that a failure leaves them
             file.unlink()
