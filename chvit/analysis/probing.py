@@ -45,38 +45,35 @@ def probe(
     for module in ("yaml", "matplotlib"):
         require(module, "train")
     settings = ProbeConfig.build(({} if config is None else read_config(config, ProbeConfig)) | options)
-    return _probe(model, manifest, _open_folder(model, Path(out), overwrite), settings)
-
-
-def _probe(model: ModelLike, manifest: str | Path, run: RunFolder, config: ProbeConfig) -> dict[str, Any]:
-    runner = Runner(model, manifest, config)
+    run = _open_folder(model, Path(out), overwrite)
+    runner = Runner(model, manifest, settings)
     runner.model.check_embeds()
-    rows = _labelled_rows(runner.manifest, config, runner.framing.crop_size or runner.framing.img_size)
+    rows = _labelled_rows(runner.manifest, settings, runner.framing.crop_size or runner.framing.img_size)
     assert rows.labels is not None
     classes, splits, training = rows.classes, rows.splits, len(rows.rows_of(TRAIN))
-    batch_size = min(config.probe_batch_size or default_batch_size(training), training)
-    config = replace(config, blocks=_blocks(runner.model.backbone, config.blocks), probe_batch_size=batch_size)
-    runner.model = probed = _probed_model(runner, config, classes)
+    batch_size = min(settings.probe_batch_size or default_batch_size(training), training)
+    settings = replace(settings, blocks=_blocks(runner.model.backbone, settings.blocks), probe_batch_size=batch_size)
+    runner.model = probed = _probed_model(runner, settings, classes)
     features = _features(runner, probed, splits)
     truth = {split: torch.from_numpy(rows.labels[splits == split]).long() for split in features}
     history: list[dict[str, float]] = []
 
     def on_epoch(row: dict[str, float], weight: Tensor, bias: Tensor) -> None:
         if not math.isfinite(row["train_loss"]):
-            raise InputError(f"the probe's loss turned NaN or infinite; pass an --lr below {config.lr:g}")
+            raise InputError(f"the probe's loss turned NaN or infinite; pass an --lr below {settings.lr:g}")
         if VAL in features:
             logits = F.linear(features[VAL], weight, bias)
             row["val_loss"] = F.cross_entropy(logits, truth[VAL]).item()
             row["val_accuracy"] = _accuracy(logits.argmax(1), truth[VAL])
         history.append(row)
 
-    weight, bias = fit_linear(features[TRAIN], truth[TRAIN], len(classes), config, runner.device, on_epoch)
+    weight, bias = fit_linear(features[TRAIN], truth[TRAIN], len(classes), settings, runner.device, on_epoch)
     probed.set_classifier(weight, bias)
     last = {split: own[:, -probed.backbone.num_features :] for split, own in features.items()}
     scores = {}
     for split in sorted(features.keys() - {TRAIN, UNUSED}):
         votes = nearest_neighbours(
-            last[TRAIN], truth[TRAIN], last[split], len(classes), config.neighbours, runner.device
+            last[TRAIN], truth[TRAIN], last[split], len(classes), settings.neighbours, runner.device
         )
         scores[SPLITS[split]] = {
             "images": len(truth[split]),
@@ -85,11 +82,10 @@ def _probe(model: ModelLike, manifest: str | Path, run: RunFolder, config: Probe
             "majority": _accuracy(truth[TRAIN].bincount().argmax(), truth[split]),
         }
     record = {"manifest": str(runner.manifest.path.resolve()), "table": runner.manifest.digest()}
-    with run.writing(config, splits, **record):
+    with run.writing(settings, splits, **record):
         # The classifier knows only the channels that it was fitted on.
-        (with_channels(probed, runner.reader.wanted) if config.channels and runner.reader.wanted else probed).save(
-            run.model
-        )
+        wanted = settings.channels and runner.reader.wanted
+        (with_channels(probed, wanted) if wanted else probed).save(run.model)
         report.write_metrics(run.metrics, history)
         report.plot_curves(run.curves, history)
         run.receipt("probe").write_json(scores)
@@ -103,11 +99,8 @@ def _accuracy(predicted: Tensor, truth: Tensor) -> float:
 
 def _open_folder(model: ModelLike, out: Path, overwrite: bool) -> RunFolder:
     run = RunFolder(out, overwrite=overwrite)
-    if not isinstance(model, nn.Module) and Path(model).expanduser().resolve() in (
-        out.resolve(),
-        run.model.resolve(),
-        run.best.resolve(),
-    ):
+    replaced = [path.resolve() for path in (out, run.model, run.best)]
+    if not isinstance(model, nn.Module) and Path(model).expanduser().resolve() in replaced:
         raise InputError(f"--out {out} holds the model that is to be probed, which would be replaced; name another")
     if run.record.exists() and not overwrite:
         raise InputError(f"{out} already holds a run; pass --overwrite to replace it, or name another --out")

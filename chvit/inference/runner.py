@@ -30,7 +30,6 @@ from chvit.trained.model import TrainedModel
 log = logging.getLogger("chvit")
 
 ModelLike = str | Path | nn.Module
-_NORMALISING_OPTIONS = ("statistics", "normalize", "normalize_by", "clip")
 
 
 class Runner:
@@ -53,13 +52,8 @@ class Runner:
         whole = maps or (self.model.segments and not isinstance(config, EmbedConfig))
         self.reader.blank &= not whole
         self.framing = self._framing(maps, whole)
-        self._took_statistics = self.model is not module and getattr(module, "statistics", None) is not None
-        if self._took_statistics:
-            warn_unused(config, True, "the model normalises raw pixels itself", *_NORMALISING_OPTIONS)
-            config = replace(config, **dict.fromkeys(_NORMALISING_OPTIONS))  # type: ignore[arg-type]
-        own = self.model.statistics if self.model is module or self._took_statistics else None
         measured = replace(self.framing, fit="tiles") if whole else self.framing
-        self.normalisation = Normalisation(own, self.model.reading, self.reader, measured, config, skip)
+        self.normalisation = Normalisation(self.model, module, self.reader, measured, config, skip)
         self.device = torch.device(device_type(config.accelerator))
         compile = self.device.type == "cuda" if compile is None else compile
         if compile and (reason := self.model.backbone.untraceable):
@@ -119,7 +113,7 @@ class Runner:
         self.model.to(self.device).eval()
         try:
             on_device = torch.cuda.device(self.device if self.device.type == "cuda" else -1)
-            normalised_here = without_statistics(self.model) if self._took_statistics else nullcontext()
+            normalised_here = without_statistics(self.model) if self.normalisation.took_over else nullcontext()
             with torch.no_grad(), on_device, normalised_here, autocast(self.config.precision, self.device):
                 yield
             self.reader.report_absent()

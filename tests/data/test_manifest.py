@@ -39,6 +39,7 @@ SAVED_AS = {
     "BOM": lambda t, _: t.encode("utf-8-sig"),
     "UTF-16": lambda t, _: t.replace(",", "\t").encode("utf-16"),
     "UTF-16 with no mark": lambda t, _: t.encode("utf-16-be"),
+    "UTF-16 with no mark, under a title": lambda t, _: ("日本\n" + t).encode("utf-16-le"),
     "Windows-1252": lambda t, _: t.encode("cp1252"),
     "CRLF": lambda t, _: t.replace("\n", "\r\n"),
     "CR": lambda t, _: t.replace("\n", "\r"),

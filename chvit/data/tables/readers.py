@@ -12,12 +12,12 @@ from chvit.errors import InputError, require
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
 _PADDING = " \t\r\n\u00a0\u2009\u202f\u3000\u200b\ufeff\x1a\0"
-# How a table begins in the wide encodings: with a byte order mark, or with the zero byte of an ASCII letter.
+# How a table begins in the wide encodings: with a byte order mark, or else with a zero byte in each ASCII letter.
 _WIDE = {
     "utf-32": rb"\xff\xfe\0\0|\0\0\xfe\xff",
     "utf-16": rb"\xff\xfe|\xfe\xff",
-    "utf-16-le": rb".\0",
-    "utf-16-be": rb"\0",
+    "utf-16-le": rb"(..)*?([!-~]\0){3}",
+    "utf-16-be": rb"(..)*?(\0[!-~]){3}",
 }
 _LINES_JUDGED = 1000
 
@@ -52,10 +52,10 @@ def _encoding(path: Path) -> str:
     """One of those that spreadsheets write. A table may be too large to hold, so its first accents decide."""
     with path.open("rb") as file:
         for name, beginning in _WIDE.items():
-            if re.match(beginning, file.peek(4), re.DOTALL):
+            if re.match(beginning, file.peek(), re.DOTALL):
                 return name
         try:
-            b"".join(itertools.islice(itertools.filterfalse(bytes.isascii, file), _LINES_JUDGED)).decode()
+            b"".join(itertools.islice((line for line in file if not line.isascii()), _LINES_JUDGED)).decode()
         except UnicodeError:
             return "cp1252"
     return "utf-8"
