@@ -46,6 +46,12 @@ def sample_channels(
     return _sample(available, mode, generator, max_channels)
 
 
+def drop_channels(keep: Tensor, rate: float) -> Tensor:
+    """Drop each kept channel with probability `rate`. An image that would lose them all keeps one, at random."""
+    scores = torch.rand(keep.shape, device=keep.device).masked_fill(~keep, -1)
+    return keep & ((scores >= rate) | (scores == scores.amax(1, keepdim=True)))
+
+
 def balanced_capacity(images: int, channels: int, complete: bool) -> int:
     """The most planes that a balanced draw keeps. With every channel available it is exact, but for an odd image."""
     if complete and (images % 2 == 0 or (channels % 2 == 1 and images >= channels)):

@@ -32,6 +32,7 @@ from chvit.data.channels import matcher_for
 from chvit.data.config import ReadConfig
 from chvit.data.dataset import ImageSet
 from chvit.data.loader import SharedRing, TrainingBatches, load, make_batch
+from chvit.data.pipeline import Pipeline
 from chvit.data.tables.manifest import Manifest
 from chvit.trained.inputs import Framing, PixelStatistics
 
@@ -95,10 +96,10 @@ def time_layout(report: harness.Report, layout: str, folder: Path, toy: bool) ->
     images = ImageSet(manifest, PixelCache(folder / "cache"), matcher_for(manifest))
     build = time.perf_counter() - start
     statistics = images.measure(framing, None)
-    table, rows = statistics.table().to(harness.DEVICE), np.arange(len(images))
+    pipeline, rows = Pipeline(statistics.table(), size, augment=Augmentation()), np.arange(len(images))
     plain = PlainDataset(manifest, size, statistics)
     harness.check_close(
-        make_batch(images, rows[:1], framing).to(harness.DEVICE).images(table, size)[0].cpu(), plain[0], 1e-5
+        pipeline.images(make_batch(images, rows[:1], framing).to(harness.DEVICE))[0].cpu(), plain[0], 1e-5
     )
 
     plain_size = 2 if LAYOUTS[layout][2] > 1 else 16  # small batches suit it best: they stay in the processor's cache
@@ -111,9 +112,7 @@ def time_layout(report: harness.Report, layout: str, folder: Path, toy: bool) ->
     received = load(sampled, range(10**6), 1, harness.DEVICE)
 
     def through_the_device() -> None:
-        batch = next(received)
-        planes = batch.stacked(table, size)
-        Augmentation().draw(batch.seeds, len(table), batch.device).of_planes(planes.pixels, planes.slots, size)
+        pipeline(pipeline.prepare(next(received), training=True))
 
     loaders: dict[str, tuple[Callable[[], Any], int]] = {
         "tifffile Dataset": (lambda: next(plain_batches), plain_size),

@@ -90,7 +90,7 @@ def _by_label(runner: Runner, config: ExplainConfig, rows: Iterable[Row]) -> dic
     for row in rows:
         labelled = column is not None and row.cells[column]
         groups[ids.get(manifest.text(row, column)) if column is not None and labelled else None].append(row.place + 1)
-    if ids and None in groups and runner.model.task_name != "regress":
+    if ids and None in groups and runner.model.task.name != "regress":
         if len(groups) > 1:
             log.warning(f"{len(groups.pop(None)):,} row(s) have none of the model's classes, and are left out.")
         else:

@@ -11,7 +11,7 @@ from torch import Tensor
 from chvit.checkpoints import official
 from chvit.checkpoints.converting import from_vit
 from chvit.errors import InputError
-from chvit.models.channelvit.model import ConvertedChannelViT
+from chvit.models.channelvit.model import ChannelVisionTransformer
 from chvit.models.saving import Saveable
 
 _NESTS = "teacher", "student", "model"  # The teacher is the one to use.
@@ -49,7 +49,7 @@ def _only_converts(state: dict[str, Tensor], overrides: dict[str, Any]) -> bool:
 
 def convert(
     source: dict[str, Tensor], settings: dict[str, Any], path: Path, overrides: dict[str, Any]
-) -> ConvertedChannelViT:
+) -> ChannelVisionTransformer:
     """Register tokens become memory tokens, and the position table is resampled as the source's own code does."""
     if any(".mlp.w12." in key for key in source):
         raise InputError(f"{path} has an MLP that ChannelViT lacks; it needs a model with the plain GELU one")

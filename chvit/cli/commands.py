@@ -26,9 +26,8 @@ from chvit.inference.config import EmbedConfig, EvalConfig, MeasureConfig, Predi
 from chvit.inference.outputs import MAP_SUFFIXES
 from chvit.inference.processes import Team
 from chvit.options import Options
+from chvit.training import pretrain, train
 from chvit.training.config import PretrainConfig, TrainConfig
-from chvit.training.pretraining import pretrain
-from chvit.training.supervised import train
 
 
 def _run_command(function: Callable[..., Any], kind: type[Options], description: str) -> Callable[..., None]:

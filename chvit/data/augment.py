@@ -39,8 +39,8 @@ class View(NamedTuple):
         return (masks if self.theta is None else _resample(masks.float(), self.theta, masks.shape[1], "nearest")).long()
 
     def folded(self, statistics: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and std [K] that normalise each raw plane and apply its gain and offset, from those [C, 2+]."""
-        mean, std = statistics[slots % self.gain.shape[1], :2].unbind(1)
+        """The mean and std that normalise the raw planes at `slots` and apply the gain and offset."""
+        mean, std = statistics[slots % self.gain.shape[1], :2].unbind(-1)
         std = std / self.gain.flatten()[slots]
         return mean - self.offset.flatten()[slots] * std, std
 
@@ -69,6 +69,10 @@ class Augmentation:
     def resamples(self) -> bool:
         """False where pixels only change places, which the loader can do as it copies them."""
         return self.area[0] < 1 or self.rotations == "any"
+
+    @property
+    def moves(self) -> bool:
+        return self.resamples or {self.flips, self.rotations} != {"none"}
 
     def draw(self, seeds: np.ndarray, channels: int, device: torch.device, view: int = 0, moves: bool = True) -> View:
         """Each `view` of the same seeds is an independent draw. Without `moves`, it leaves the pixels in place."""

@@ -3,20 +3,16 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from chvit.data.windows import Window
-from chvit.trained.inputs import normalize
-from chvit_kernels.runtime import to_device
 
 _ALIGNMENT = 64
-_CONVERTED_AT_ONCE = 1 << 26  # pixels; whole fields are converted in parts
 
 
 class PlaneGroup(NamedTuple):
@@ -26,21 +22,6 @@ class PlaneGroup(NamedTuple):
     slots: Tensor  # [P]: image * C + channel
     nodata: Tensor | None  # [P], NaN for none
     boxes: Tensor | None  # [P, 4]: top, bottom, left, right of what lay on the image; None if all of it did
-
-    def normalised(self, statistics: Tensor, size: int, per_image: bool) -> Tensor:
-        """float32 [P, size, size], by `PixelStatistics.table`. Whatever is absent is 0, the mean."""
-        planes, side = self.pixels.float(), self.pixels.shape[-1]
-        if self.nodata is not None:
-            planes = planes.masked_fill(planes == self.nodata[:, None, None], torch.nan)
-        if self.boxes is not None:
-            top, bottom, left, right = self.boxes[:, :, None, None].unbind(1)
-            at = torch.arange(side, device=planes.device)
-            outside = (at[:, None] < top) | (at[:, None] >= bottom) | (at < left) | (at >= right)
-            planes = planes.masked_fill(outside, torch.nan)
-        planes = normalize(planes, statistics[self.slots % statistics.shape[0]], per_image)
-        if side != size:
-            planes = F.interpolate(planes[:, None], (size, size), mode="bilinear", antialias=True)[:, 0]
-        return planes
 
 
 class Drawn(NamedTuple):
@@ -176,26 +157,3 @@ class Batch:
         for tensor in [self._memory] + ([] if self.targets is None else [self.targets]):
             tensor.record_stream(stream)
         return self
-
-    def stacked(self, statistics: Tensor, size: int, per_image: bool = False) -> PlaneGroup:
-        """All planes as one normalised group, in the order of `keep.nonzero()` and padded to `capacity`."""
-        slots = to_device(self.keep.flatten().nonzero()[:, 0], self.device)
-        planes = statistics.new_zeros(max(self.capacity, len(slots)), size, size)
-        for part in self._parts():
-            planes.index_copy_(0, torch.searchsorted(slots, part.slots), part.normalised(statistics, size, per_image))
-        return PlaneGroup(planes, F.pad(slots, (0, len(planes) - len(slots))), None, None)
-
-    def images(self, statistics: Tensor, size: int, per_image: bool = False) -> Tensor:
-        """Normalised float32 [B, C, size, size]. An absent channel is 0."""
-        images = statistics.new_zeros(self.keep.numel(), size, size)
-        for part in self._parts():
-            images.index_copy_(0, part.slots, part.normalised(statistics, size, per_image))
-        return images.unflatten(0, self.keep.shape)
-
-    def _parts(self) -> Iterator[PlaneGroup]:
-        """The planes without their padding, a few at a time."""
-        for group in self.groups:
-            count = min(len(group.slots), int(self.keep.sum()))
-            step = max(1, _CONVERTED_AT_ONCE // group.pixels.shape[-1] ** 2)
-            for start in range(0, count, step):
-                yield PlaneGroup._make(None if own is None else own[start : min(start + step, count)] for own in group)

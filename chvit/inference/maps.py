@@ -29,12 +29,12 @@ def strips(
 
     def run(windows: list[Window]) -> Tensor:
         outputs = model.task.outputs(runner.outputs(*runner.images([row] * len(windows), windows)))
-        return outputs.argmax(1, keepdim=True) if model.task_name == "classify" and not model.segments else outputs
+        return outputs.argmax(1, keepdim=True) if model.task.name == "classify" else outputs
 
     if not model.segments:
         side = runner.framing.crop_size or runner.framing.img_size
         stride = stride or (max(1, side // 4) if model.reading.cells else side)
-        bands = 1 if model.task_name == "classify" else len(model.class_names)
+        bands = 1 if model.task.name == "classify" else len(model.class_names)
         yield from tiles.classified(run, window.planes, side, bands, stride, batch_size, done)
     elif row.centre is None:
         yield from tiles.segmented(run, window.planes, window.side, len(model.class_names), overlap, batch_size, done)
@@ -69,7 +69,7 @@ def write_map(runner: Runner, item: Item, path: Path, overlap: float, stride: in
             files[top, left] = folder / f"{top}-{left}.npz"
             bar.advance(task, has_data.size)
 
-    names, has_classes = model.class_names, model.task_name == "classify"
+    names, has_classes = model.class_names, model.task.name in ("classify", "segment")
     codes = class_values(names)
     profile: dict[str, Any] = {"count": len(names), "dtype": "float32", "nodata": np.nan}
     if has_classes:

@@ -75,11 +75,11 @@ def predict(model: ModelLike, manifest: str | Path, out: str | Path, **options: 
     job.open(runner)
 
     def named(values: np.ndarray) -> list[str]:
-        chosen = [values.argmax()] if trained.task_name == "classify" else np.flatnonzero(values >= 0.5)
-        return [] if trained.task_name == "regress" else ["|".join(classes[i] for i in chosen)]
+        chosen = [values.argmax()] if trained.task.name == "classify" else np.flatnonzero(values >= 0.5)
+        return [] if trained.task.name == "regress" else ["|".join(classes[i] for i in chosen)]
 
     work = _row_by_row(runner, lambda images, keep: trained.task.outputs(runner.outputs(images, keep)), named)
-    added, kind = ([], "Predicted") if trained.task_name == "regress" else (["Prediction"], "Probability")
+    added, kind = ([], "Predicted") if trained.task.name == "regress" else (["Prediction"], "Probability")
     names = [f"{config.prefix}{kind}_{name}" for name in classes]
     return job.run("Predicting", work, _table(runner.manifest, added, names))
 
@@ -155,7 +155,7 @@ def _predict_maps(job: Job, runner: Runner, config: PredictConfig) -> int:
             f"--stride maps whole images, and the rows of {runner.manifest.path} are crops; list each image once, "
             "without centres"
         )
-    kind = "AreaFraction" if runner.model.task_name == "classify" else "Mean"
+    kind = "AreaFraction" if runner.model.task.name in ("classify", "segment") else "Mean"
     names = [f"{config.prefix}{kind}_{name}" for name in runner.model.class_names]
 
     def then_move(results: Iterator[Results]) -> Iterator[Results]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from chvit.compiling import Compiled
 from chvit.data.batch import Batch
 from chvit.data.limits import check_tokens
+from chvit.data.pipeline import Pipeline
 from chvit.data.progress import track
 from chvit.data.tables.manifest import Manifest, Row, Skip
 from chvit.data.windows import Window
@@ -21,11 +22,12 @@ from chvit.inference import bare
 from chvit.inference.config import EmbedConfig, InferenceConfig, TableConfig
 from chvit.inference.normalising import Normalisation, ignore
 from chvit.inference.reader import Chunk, Reader
+from chvit.models.layers.calls import Selection
 from chvit.models.layers.intake import without_statistics
 from chvit.options import warn_unused
 from chvit.trained.inputs import Framing
 from chvit.trained.loading import load
-from chvit.trained.model import TrainedModel
+from chvit.trained.model import RunPlan, TrainedModel
 
 log = logging.getLogger("chvit")
 
@@ -59,7 +61,7 @@ class Runner:
         if compile and (reason := self.model.backbone.untraceable):
             log.warning(f"The model cannot be compiled, and runs without: {reason}.")
             compile = False
-        self._run = Compiled(self.model.run, compile, "The model", varying=True)
+        self._run = Compiled(self._read_out, compile, "The model", varying=True)
 
     def _framing(self, maps: bool, whole: bool) -> Framing:
         model, config, framing = self.model, self.config, self.model.framing
@@ -93,11 +95,16 @@ class Runner:
         if readout == "isolated":  # Each plane becomes an image of its own.
             image, channel = keep.nonzero().T
             source, kept = source[image], channel[:, None] == torch.arange(keep.shape[1])
-        layout, read = self.model.lay_out(kept, source, images.shape[-1]), "cls" if readout == "isolated" else readout
-        found = self._run.attempt(lambda: self._run(images.flatten(0, 1).detach(), layout, read)).float()
+        plan = self.model.plan(Selection.stacked(kept, images.shape[-1], source=source))
+        stack, read = images.flatten(0, 1).detach(), "cls" if readout == "isolated" else readout
+        found = self._run.attempt(lambda: self._run(stack, plan, read)).float()
         if readout != "isolated":
             return found
         return found.new_full((*keep.shape, found.shape[1]), torch.nan).index_put((image, channel), found)
+
+    def _read_out(self, stack: Tensor, plan: RunPlan, readout: str | None) -> Tensor:
+        """The number of planes comes first here, since that is the size that may change without a new compilation."""
+        return self.model.read_out(stack[None], plan, readout)
 
     def need_classes(self, command: str) -> None:
         if not self.model.class_names:
@@ -128,8 +135,8 @@ class Runner:
     def images(self, rows: Sequence[Row], windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
         """Normalised images [B, C, S, S] on the device, and bool [B, C] of the channels that they have."""
         batch = Batch(windows, len(self.model.channel_names)).to(self.device)
-        table = self.normalisation.table(rows, batch.keep).to(self.device)
-        return batch.images(table, self.framing.img_size, self.normalisation.per_image), batch.keep
+        table = self.normalisation.table(rows, batch.keep)
+        return Pipeline(table, self.framing.img_size, self.normalisation.per_image).images(batch), batch.keep
 
     def batches(self, rows: Iterable[Row]) -> Iterator[tuple[list[Row], Tensor, Tensor]]:
         """Rows with their `images`."""

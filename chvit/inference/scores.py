@@ -36,15 +36,15 @@ def _target_reader(runner: Runner) -> Callable[[Row], Any]:
 
     def target(row: Row) -> Any:
         with manifest.blame(row.number, row.line):
-            if model.task_name == "regress":
+            if model.task.name == "regress":
                 return [number_in(manifest, row, column)]
-            names = sorted(classes_in(manifest, row, column, model.task_name))
+            names = sorted(classes_in(manifest, row, column, model.task.name))
             for name in (name for name in names if name not in ids):
                 raise InputError(
                     f"the label {name!r} of {row.files[0].source} is not among the model's classes "
                     f"({', '.join(model.class_names[:20])}{', ...' if len(ids) > 20 else ''})"
                 )
-        return [float(name in names) for name in ids] if model.task_name == "multilabel" else ids[names[0]]
+        return [float(name in names) for name in ids] if model.task.name == "multilabel" else ids[names[0]]
 
     return target
 
@@ -74,7 +74,7 @@ def score_labels(runner: Runner, config: EvalConfig, select: Select, subsets: Su
         for i, own in enumerate(found.unbind(1)):
             has = ~own[:, 0].isnan() | (i == 0)
             tallies[i], seen[i] = tallies[i] + task.tally(own[has], truth[has]), seen[i] + int(has.sum())
-        if model.task_name == "classify":
+        if model.task.name == "classify":
             confusion.update(zip(truth.tolist(), found[:, 0].argmax(1).tolist(), strict=True))
         elif isinstance(task, Multilabel):
             kept.append((found[:, 0].clone(), truth > 0))

@@ -1,7 +1,6 @@
-"""`Backbone`: what every model declares about the input that it takes and the output that it gives."""
+"""`Backbone`: what every model declares about its input and its output, and how it plans a call."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -9,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chvit.errors import InputError
-from chvit.models.layers.calls import Call, ExtraTokens, Group, Images, Parser
+from chvit.models.layers.calls import Call, ExtraTokens, Images, Parser, Selection, given_channels
 from chvit.models.layers.fusing import first_weight
-from chvit.models.layers.intake import Placement, Sampler, drop_channels, place, rescale
+from chvit.models.layers.intake import Placement, Sampler, rescale
 from chvit.models.saving import Saveable
-from chvit.sampling import check_mode, sample_channels
+from chvit_kernels.runtime import to_device
 
 
 class Backbone(Sampler, Saveable):
@@ -31,20 +30,14 @@ class Backbone(Sampler, Saveable):
     untraceable: ClassVar[str | None] = None  # why it can be neither compiled whole nor captured
     has_patch_tokens: ClassVar[bool] = False  # it has `forward_tokens` and `feature_map`
 
-    in_chans: int
     num_features: int
-    channel_names: list[str] | None = None
     patch_size: int | None = None  # None for a model that takes its patches from a CNN
-    input_drop = 0.0
 
-    def _set_channels(
-        self, in_chans: int, names: Sequence[str] | None = None, hcs: str | None = None, input_drop: float = 0.0
-    ) -> None:
-        check_mode(hcs)
+    def __init__(self, in_chans: int, names: Sequence[str] | None = None, input_drop: float = 0.0) -> None:
+        super().__init__()
         if not isinstance(input_drop, int | float) or not 0 <= input_drop < 1:
             raise InputError(f"input_drop is {input_drop!r}; it needs to be at least 0 and less than 1")
-        self.in_chans, self.channel_names = in_chans, check_names(names, in_chans)
-        self.hcs, self.input_drop = hcs, input_drop
+        self.in_chans, self.channel_names, self.input_drop = in_chans, check_names(names, in_chans), input_drop
 
     @property
     def weight_device(self) -> torch.device:
@@ -68,50 +61,78 @@ class Backbone(Sampler, Saveable):
         """The rates of the R branches whose factors `forward` takes as `drop_path` [B, R]; none if it draws them."""
         return []
 
-    def lay_out(self, keep: Tensor, source: Tensor, side: int, capacity: int = 0, patches: Tensor | None = None) -> Any:
-        """The host's share of a call on a stack of planes [K, side, side], as tensors. `arguments` does the rest.
+    def plan(
+        self,
+        x: Tensor | Selection,
+        extra_tokens: ExtraTokens = None,
+        *,
+        channels: Any = None,
+        mask: Any = None,
+        patches: Tensor | None = None,
+        generator: torch.Generator | None = None,
+        static: bool = False,
+    ) -> Any:
+        """Draw the channels of a batch [B, m, H, W] and lay it out, for `model(x, plan=...)`. No pixel is read.
 
-        Channel c of image b is plane `source[b, c]`, where bool `keep[b, c]`. The tensors have the same shapes for
-        any `keep` of B images and at most `capacity` planes. A model that reads "tokens" also takes `patches`, int64
-        [K, V] on the host: the numbers of the patches that each plane of the stack keeps.
+        This is the host's share of a call, and the rest can be compiled and captured. With `static`, the plan has the
+        same shapes whatever the mask and the draw, at the cost of padding. A `Selection` stands for pixels yet to come.
         """
-        self._refuse_patches(patches)
-        return Placement(source, keep).to(self.weight_device)
+        parser = self._parser()._replace(like=None, generator=generator, static=static)
+        if isinstance(x, Selection):
+            return self._lay_out(x._replace(keep=parser.draw(x.keep)), patches)
+        if not isinstance(x, Tensor):
+            raise InputError(f"x is a {type(x).__name__}; a plan needs one batch, a tensor [B, C, H, W]")
+        ((_, selection),) = parser.parse(x, self._official_ids(x, extra_tokens), channels, mask).parts
+        return self._lay_out(selection, patches)
 
-    def arguments(self, planes: Tensor, layout: Any) -> tuple[Tensor, dict[str, Any]]:
-        """`x` and the keywords of `forward` for normalised planes. This and that call can be compiled and captured."""
-        return rescale(layout.gather(planes), layout.keep), {}
+    def _planned(
+        self,
+        x: Images,
+        extra_tokens: ExtraTokens = None,
+        *,
+        channels: Any = None,
+        mask: Any = None,
+        patches: Tensor | None = None,
+        plan: Any = None,
+    ) -> Call:
+        """Any call form, as pixels with their plans."""
+        if patches is not None and (plan is not None or not isinstance(x, Tensor)):
+            raise InputError(
+                "patches came with a plan or a list; give it to model.plan, or with one batch [B, m, H, W]"
+            )
+        if plan is None:
+            call = self._parser().parse(x, self._official_ids(x, extra_tokens), channels, mask)
+            return call._replace(parts=[(pixels, self._lay_out(own, patches, True)) for pixels, own in call.parts])
+        if given_channels(extra_tokens, channels) is not None or mask is not None or not isinstance(x, Tensor):
+            raise InputError("plan came with channels, mask or a list; it needs the batch [B, C, H, W] alone")
+        self._parser().check(x)
+        return Call([(x, plan)])
 
-    def _refuse_patches(self, patches: Tensor | None) -> None:
+    def _parser(self) -> Parser:
+        least_side, drop = self.patch_size or self.size_multiple, self.training and self.reads != "mixed"
+        like, input_drop = first_weight(self), self.input_drop if drop else 0.0
+        return Parser(self.in_chans, self.channel_names, least_side, like, self.sampling, input_drop)
+
+    def _official_ids(self, x: Images, extra_tokens: ExtraTokens) -> ExtraTokens:
+        """The official models that mix channels ignore `extra_tokens`. Its ids count only where planes are missing."""
+        first = x[0] if isinstance(x, list | tuple) and x else x
+        complete = isinstance(first, Tensor) and first.shape[1:-2] == (self.in_chans,)
+        return None if self.reads == "mixed" and complete and isinstance(extra_tokens, Mapping) else extra_tokens
+
+    def _lay_out(self, selection: Selection, patches: Tensor | None, shared: bool = False) -> Any:
+        """The plan of a selection. One that is `shared` may serve other calls too, so nobody may change it."""
         if patches is not None:
             raise InputError(f"a {type(self).__name__} cannot leave patches out; patches needs a ChannelViT")
+        source, keep = Placement.of(selection, self.in_chans, self.weight_device)
+        on_host = keep is None or self.reads == "branches"
+        return Placement(source, keep if on_host else to_device(keep, self.weight_device))  # type: ignore[arg-type]
 
-    def _parser(self, generator: torch.Generator | None = None) -> Parser:
-        draw = partial(self._draw, generator=generator) if self.sampling or self._drops_channels else None
-        least_side = self.patch_size or self.size_multiple
-        return Parser(self.in_chans, self.channel_names, least_side, first_weight(self), draw)
+    def _placed(self, pixels: Tensor, plan: Placement) -> Tensor:
+        return plan.gather(pixels)
 
-    def _parse(self, x: Images, extra_tokens: ExtraTokens = None, *, channels: Any = None, mask: Any = None) -> Call:
-        first = x[0] if isinstance(x, list | tuple) and x else x
-        # The official models that mix channels ignore `extra_tokens`. Its ids count only where planes are missing.
-        if self.reads == "mixed" and isinstance(first, Tensor) and first.shape[1:-2] == (self.in_chans,):
-            extra_tokens = None if isinstance(extra_tokens, Mapping) else extra_tokens
-        return self._parser().parse(x, extra_tokens, channels, mask)
-
-    @property
-    def _drops_channels(self) -> bool:
-        return self.training and self.input_drop > 0 and self.reads != "mixed"
-
-    def _draw(self, available: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        keep = sample_channels(available, self.sampling, generator)
-        return drop_channels(keep, self.input_drop) if self._drops_channels else keep
-
-    def _placed(self, group: Group) -> tuple[Tensor, Tensor | None]:
-        return place(group, self.in_chans)
-
-    def _mixed(self, group: Group) -> Tensor:
+    def _mixed(self, pixels: Tensor, plan: Placement | None) -> Tensor:
         """The input of a filter over all channels. There, input dropout is ordinary dropout of whole planes."""
-        x = rescale(*self._placed(group))
+        x = pixels if plan is None else rescale(self._placed(pixels, plan), plan.keep)
         return F.dropout2d(x, self.input_drop) if self.training and self.input_drop else x
 
 

@@ -1,41 +1,14 @@
 """The decoder of masked training: from the visible tokens to the pixels of every patch of every channel."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
 from chvit.models.layers.encoder import Encoder, init_linear
+from chvit.models.layers.plan import Plan
 from chvit.models.layers.readout import PatchTokens
-from chvit.models.layers.sequences import Axial, Packed
-from chvit_kernels.runtime import to_device
+from chvit_kernels.patch_embed.layout import CHANNEL, IMAGE, PLANE
 
 _HEAD_WIDTH = 32
-
-
-class Places(NamedTuple):
-    """The decoder's rows for a stack of K planes: for each image its features, then all N patches of each plane.
-
-    `first_row` and `channel` are [K], and `visible` [K, V] holds the patches that the encoder was given.
-    """
-
-    first_row: Tensor
-    channel: Tensor
-    visible: Tensor
-    cu_seqlens: Tensor
-    cu_seqlens_host: Tensor
-    axial: Axial | None
-
-    @classmethod
-    def of(cls, keep: Tensor, visible: Tensor, patches: int, device: torch.device, is_axial: bool) -> "Places":
-        """The stack holds the planes of bool `keep` [B, C] image by image, and then any padding."""
-        (image, channel), planes = keep.nonzero().T, torch.arange(len(visible))
-        padding = 0, len(planes) - len(image)
-        first_row = planes * patches + 1 + nn.functional.pad(image, padding, value=len(keep) - 1)
-        cu_seqlens = nn.functional.pad((1 + keep.sum(1) * patches).cumsum(0), (1, 0)).int()
-        parts = first_row, nn.functional.pad(channel, padding), visible, cu_seqlens.clone()
-        axial = Axial.equal(len(keep), patches, 1, device) if is_axial else None
-        return cls._make([*(to_device(part, device) for part in parts), cu_seqlens, axial])
 
 
 class Decoder(nn.Module):
@@ -54,18 +27,25 @@ class Decoder(nn.Module):
         self.norm = nn.LayerNorm(width, eps=1e-6)
         self.pixels = nn.Linear(width, patch_size**2).apply(init_linear)
 
-    def forward(self, encoded: PatchTokens, places: Places) -> Tensor:
-        """[K, N, P * P]"""
-        (patches, width), planes, images = self.pos_embed.shape, places.channel.shape[0], encoded.features.shape[0]
+    def forward(self, encoded: PatchTokens, visible: Tensor, plan: Plan, axial: bool) -> Tensor:
+        """[K, N, P * P] for a stack of K planes, of which the encoder was given the patches `visible` [K, V].
+
+        `plan` lays out the whole stack: for each image its features, then all N patches of each plane.
+        """
+        (patches, width), planes, images = self.pos_embed.shape, visible.shape[0], encoded.features.shape[0]
         # The encoder's padding goes to a spare plane, which is dropped.
         plane = torch.where(encoded.image == images, planes, encoded.plane)
-        seen = (plane[:, None] * patches + places.visible[encoded.plane]).flatten()
+        seen = (plane[:, None] * patches + visible[encoded.plane]).flatten()
         tokens = self.embed(encoded.tokens).flatten(0, 1).to(self.mask_token.dtype)
         grid = self.mask_token.expand((planes + 1) * patches, width).index_copy(0, seen, tokens)
-        grid = grid.unflatten(0, (-1, patches))[:planes] + self.pos_embed + self.channel_embed[places.channel, None]
-        at = (places.first_row[:, None] + torch.arange(patches, device=grid.device)).flatten()
+        # The row of the plan's table for each plane of the stack. Both end in the same padding.
+        table, numbers = plan.table.long(), torch.arange(planes, device=grid.device)
+        listed = numbers.index_copy(0, torch.where(table[:, IMAGE] < 0, numbers, table[:, PLANE]), numbers)
+        grid = grid.unflatten(0, (-1, patches))[:planes] + self.pos_embed
+        grid = grid + self.channel_embed[table[listed, CHANNEL], None]
+        at = (plan.first_rows(patches, 1)[listed, None] + torch.arange(patches, device=grid.device)).flatten()
+        sequences = plan.sequences(patches, 1, self.channel_embed.shape[0], axial)
         rows = grid.new_zeros(images + planes * patches, width).index_copy(0, at, grid.flatten(0, 1))
-        rows = rows.index_copy(0, places.cu_seqlens[:-1].long(), self.embed(encoded.features).to(rows.dtype))
-        longest = 1 + self.channel_embed.shape[0] * patches
-        sequences = Packed(places.cu_seqlens, places.cu_seqlens_host, longest, places.axial)
+        firsts = sequences.by_image(plan.cu_seqlens[:-1]).long()
+        rows = rows.index_copy(0, firsts, self.embed(encoded.features).to(rows.dtype))
         return self.pixels(self.blocks(rows, sequences, self.norm).index_select(0, at)).unflatten(0, (planes, patches))

@@ -10,21 +10,20 @@ from chvit.errors import InputError
 from chvit.models.base import Backbone
 from chvit.models.classifiers import CombinationClassifier, make_classifier
 from chvit.models.heads import DenseHead
-from chvit.models.layers.calls import Parser
-from chvit.models.layers.intake import place, rescale
+from chvit.models.layers.calls import Selection
 from chvit.models.layers.readout import PatchTokens
 from chvit.models.saving import Saveable
 from chvit.names import select_channels
 from chvit.trained.inputs import Framing, MaskCoding, PixelStatistics, normalize
 from chvit.trained.reading import Reading
-from chvit.trained.tasks import Multilabel, Regression, Task
+from chvit.trained.tasks import Multilabel, Regression, Segmentation, Task
 from chvit_kernels.runtime import to_device
 
 Channels = Sequence[str | int] | None
 
 
-class Layout(NamedTuple):
-    """That of the backbone, and bool [B, C] on the device of the channels that each image has."""
+class RunPlan(NamedTuple):
+    """The backbone's plan, and bool [B, C] on the device of the channels that each image has."""
 
     backbone: Any
     keep: Tensor
@@ -37,9 +36,6 @@ class TrainedModel(Saveable):
     options with which the files were read. `classifier` is one of `classifiers.CLASSIFIERS`. A model whose `task` is
     "regress" gives a number; `target` is the mean and standard deviation of those that it was trained on.
     """
-
-    task_name = "classify"
-    target: Sequence[float] | None = None
 
     def __init__(
         self,
@@ -61,45 +57,59 @@ class TrainedModel(Saveable):
         self.statistics, self.framing = PixelStatistics(**pixels), Framing(**framing)
         self.reading, self.mask_coding = Reading(**reading or {}), None if masks is None else MaskCoding(**masks)
         self.segments, self.classifier = backbone.gives == "masks" or masks is not None, classifier
-        self.task_name, self.target = task, target
+        kind = Segmentation if self.segments else Multilabel if task == "multilabel" else Task
+        self.task = kind() if target is None else Regression(*target)
         self.head: nn.Module = nn.Identity()
         if backbone.gives == "features" and self.segments:
             self.check_size(self.framing.img_size)
             self.head = DenseHead(backbone.num_features, backbone.patch_size or 1, len(class_names))
         elif backbone.gives == "features" and self.class_names:
             self.head = make_classifier(classifier, backbone.num_features, len(channel_names), len(class_names))
-        self._tables: dict[torch.device, Tensor] = {}  # not a buffer: `.half()` must not round the statistics
 
     def _current(self) -> dict[str, Any]:
         current = {name: getattr(self, name) for name in ("backbone", "channel_names", "class_names")}
         return current | {"reading": self.reading.stored()}
 
-    @property
-    def task(self) -> Task:
-        if self.target is not None:
-            return Regression(self.target[0])
-        return Multilabel() if self.task_name == "multilabel" else Task()
-
-    def table(self, device: torch.device) -> Tensor:
-        """`PixelStatistics.table` on the device."""
-        if device not in self._tables:
-            self._tables[device] = self.statistics.table().to(device)
-        return self._tables[device]
-
     def normalize(self, pixels: Tensor, channels: Channels = None) -> Tensor:
         """Raw pixels [..., m, H, W] as the model's input. `channels` says which they are, if not all in order."""
-        ids = self._ids(pixels, channels)
-        return normalize(pixels.float(), self.table(pixels.device)[ids], self.statistics.per_image)
+        table = to_device(self.statistics.table()[self._ids(pixels, channels)], pixels.device)
+        return normalize(pixels.float(), table, self.statistics.per_image)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, *, channels: Channels = None) -> Tensor:
+    def plan(
+        self, x: Tensor | Selection, mask: Tensor | None = None, *, channels: Channels = None, **options: Any
+    ) -> RunPlan:
+        """The host's share of a call, for `model(x, plan=...)`. See `Backbone.plan`."""
+        if isinstance(x, Selection):
+            keep, ids = x.keep, None
+        else:
+            keep, ids = self._combination(len(x), mask, channels), self._ids(x, channels) if channels else None
+        plan = self.backbone.plan(x, mask=mask, channels=ids, **options)
+        return RunPlan(plan, to_device(keep, self.backbone.weight_device))
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        channels: Channels = None,
+        plan: RunPlan | None = None,
+        **keywords: Any,
+    ) -> Tensor:
         """Normalised x [B, m, H, W] -> [B, K], or [B, K, H, W] for segmentation. bool `mask` [B, m] keeps planes."""
-        return self._logits(*self._arguments(x, mask, channels), self._combination(len(x), mask, channels))
+        keywords = {name: value for name, value in keywords.items() if value is not None}
+        keywords |= self._for_backbone(x, mask, channels, plan)
+        if not isinstance(self.head, DenseHead):
+            return self.classify(self.backbone(x, **keywords), mask, channels=channels, plan=plan)
+        logits = self.head(self.backbone.feature_map(x, **keywords))  # type: ignore[operator]
+        below, beside = x.shape[-2] - logits.shape[-2], x.shape[-1] - logits.shape[-1]  # past the last whole patch
+        return nn.functional.pad(logits, (0, beside, 0, below), "replicate") if below or beside else logits
 
-    def features(self, x: Tensor, mask: Tensor | None = None, *, channels: Channels = None) -> Tensor:
+    def features(
+        self, x: Tensor, mask: Tensor | None = None, *, channels: Channels = None, plan: RunPlan | None = None
+    ) -> Tensor:
         """What the classifier reads, [B, D]."""
         self.check_embeds()
-        x, keywords = self._arguments(x, mask, channels)
-        return self.backbone.forward_features(x, **keywords)
+        return self.backbone.forward_features(x, **self._for_backbone(x, mask, channels, plan))
 
     def feature_map(self, x: Tensor, mask: Tensor | None = None, *, channels: Channels = None) -> Tensor:
         """The patch tokens on their grid, averaged over each image's channels: [B, D, H / P, W / P]."""
@@ -107,39 +117,30 @@ class TrainedModel(Saveable):
             raise InputError(
                 f"a {type(self.backbone).__name__} has no grid of patch tokens; it needs a ChannelViT or a ViT"
             )
-        x, keywords = self._arguments(x, mask, channels)
-        return self.backbone.feature_map(x, **keywords)  # type: ignore[operator]
+        return self.backbone.feature_map(x, **self._for_backbone(x, mask, channels, None))  # type: ignore[operator]
 
-    def classify(self, features: Tensor, mask: Tensor | None = None, *, channels: Channels = None) -> Tensor:
+    def classify(
+        self, features: Tensor, mask: Tensor | None = None, *, channels: Channels = None, plan: RunPlan | None = None
+    ) -> Tensor:
         """`head` on the `features` of this `mask` and these `channels`, which some classifiers are told."""
-        return self.read_out(features, self._combination(len(features), mask, channels))
+        if isinstance(self.head, CombinationClassifier):
+            keep = self._combination(len(features), mask, channels) if plan is None else plan.keep
+            logits = self.head(features, keep)
+        else:
+            logits = self.head(features)
+        task = self.task
+        return logits.float() * task.spread + task.centre if isinstance(task, Regression) else logits
 
-    def lay_out(
-        self, keep: Tensor, source: Tensor, side: int, capacity: int = 0, patches: Tensor | None = None
-    ) -> Layout:
-        """See `Backbone.lay_out`."""
-        own = self.backbone.lay_out(keep, source, side, capacity, patches)
-        return Layout(own, to_device(keep, self.backbone.weight_device))
-
-    def run(self, planes: Tensor, layout: Layout, readout: str | None = None, **keywords: Any) -> Any:
-        """`forward` on a stack of planes [K, S, S]. It can be compiled and captured.
-
-        The readout "cls" gives `features`, and "tokens" the backbone's `PatchTokens`. "mean" gives the mean of the
-        patch tokens, and "channels" that of each channel: [B, C, D], with NaN for one that is not kept.
-        """
-        x, own = self.backbone.arguments(planes, layout.backbone)
-        keywords = own | {name: value for name, value in keywords.items() if value is not None}
-        if readout is None:
-            return self._logits(x, keywords, layout.keep)
-        if readout == "cls":
-            return self.backbone.forward_features(x, **keywords)
-        found: PatchTokens = self.backbone.forward_tokens(x, **keywords)  # type: ignore[operator]
-        if readout == "tokens":
-            return found
+    def read_out(self, x: Tensor, plan: RunPlan, readout: str | None) -> Tensor:
+        """The logits; or for "cls" the `features`, for "mean" the mean of the patch tokens, and for "channels" that of
+        each channel: [B, C, D], with NaN for one that is not kept."""
+        if readout in (None, "cls"):
+            return self.features(x, plan=plan) if readout else self(x, plan=plan)
+        found: PatchTokens = self.backbone.forward_tokens(x, plan=plan.backbone)  # type: ignore[operator]
         found = found._replace(tokens=found.tokens.float().mean(1, keepdim=True))
         if readout == "mean":
             return found.mean_over_channels()[:, 0]
-        images, channels = layout.keep.shape
+        images, channels = plan.keep.shape
         table = found.tokens.new_full((images + 1, channels, found.tokens.shape[2]), torch.nan)
         return table.index_put((found.image, found.channel), found.tokens[:, 0])[:images]
 
@@ -156,22 +157,8 @@ class TrainedModel(Saveable):
         if self.segments and (patch := self.backbone.patch_size) and img_size % patch:
             raise InputError(f"--img-size is {img_size}; to segment, it must be a whole number of patches of {patch}")
 
-    def _logits(self, x: Tensor, keywords: dict[str, Any], keep: Tensor | None) -> Tensor:
-        if not isinstance(self.head, DenseHead):
-            return self.read_out(self.backbone(x, **keywords), keep)
-        logits = self.head(self.backbone.feature_map(x, **keywords))  # type: ignore[operator]
-        below, beside = x.shape[-2] - logits.shape[-2], x.shape[-1] - logits.shape[-1]  # past the last whole patch
-        return nn.functional.pad(logits, (0, beside, 0, below), "replicate") if below or beside else logits
-
-    def read_out(self, features: Tensor, keep: Tensor | None) -> Tensor:
-        """`head` on features [B, D] that came from the channels in bool `keep` [B, C]."""
-        logits = self.head(features, keep) if isinstance(self.head, CombinationClassifier) else self.head(features)
-        return logits if self.target is None else logits.float() * self.target[1] + self.target[0]
-
-    def _combination(self, images: int, mask: Tensor | None, channels: Channels) -> Tensor | None:
-        """bool [B, C] of the channels in a call, for a classifier that is told them."""
-        if not isinstance(self.head, CombinationClassifier):
-            return None
+    def _combination(self, images: int, mask: Tensor | None, channels: Channels) -> Tensor:
+        """bool [B, C] of the channels in a call."""
         keep = torch.zeros(images, len(self.channel_names), dtype=torch.bool)
         keep[:, self._ids(None, channels)] = True if mask is None else torch.as_tensor(mask).cpu()
         return keep
@@ -185,10 +172,11 @@ class TrainedModel(Saveable):
             )
         return [self.channel_names.index(name) for name in names]
 
-    def _arguments(self, x: Tensor, mask: Tensor | None, channels: Channels) -> tuple[Tensor, dict[str, Any]]:
-        """A call as the backbone takes it. One that is built on a CNN takes a dense batch of all channels."""
-        if self.backbone.gives == "features":
-            return x, {"mask": mask, "channels": None if channels is None else self._ids(x, channels)}
-        ids, count = self._ids(x, channels), len(self.channel_names)
-        (group,) = Parser(count, None, 1, None, None).parse(x, None, None if channels is None else ids, mask).groups
-        return rescale(*place(group, count)), {}
+    def _for_backbone(self, x: Tensor, mask: Tensor | None, channels: Channels, plan: RunPlan | None) -> dict[str, Any]:
+        """A call's keywords. A backbone that is built on a CNN is told of absent channels by a plan."""
+        if plan is not None:
+            if mask is not None or channels is not None:
+                raise InputError("plan came with channels or mask; give those to model.plan")
+            return {"plan": plan.backbone}
+        selection: dict[str, Any] = {"mask": mask, "channels": None if channels is None else self._ids(x, channels)}
+        return selection if self.backbone.gives == "features" else {"plan": self.backbone.plan(x, **selection)}

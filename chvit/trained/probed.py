@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from chvit.trained.model import Channels, TrainedModel
+from chvit.trained.model import Channels, RunPlan, TrainedModel
 
 
 class ProbedModel(TrainedModel):
@@ -23,9 +23,14 @@ class ProbedModel(TrainedModel):
     def _current(self) -> dict[str, Any]:
         return super()._current() | {"blocks": self.blocks}
 
-    def block_features(self, x: Tensor, mask: Tensor | None = None, *, channels: Channels = None) -> Tensor:
+    def block_features(
+        self, x: Tensor, mask: Tensor | None = None, *, channels: Channels = None, plan: RunPlan | None = None
+    ) -> Tensor:
         """The normed CLS tokens of the last blocks, side by side and the last one last: [B, blocks * D]."""
-        return self._block_features(*self._arguments(x, mask, channels))
+        keywords = self._for_backbone(x, mask, channels, plan)
+        if self.blocks == 1:
+            return self.backbone.forward_features(x, **keywords)
+        return self.backbone.last_features(x, self.blocks, **keywords)
 
     def set_classifier(self, weight: Tensor, bias: Tensor) -> None:
         """Take one linear layer over `block_features`: [K, blocks * D] and [K]."""
@@ -34,12 +39,7 @@ class ProbedModel(TrainedModel):
         if self.earlier_head is not None:
             self.earlier_head.load_state_dict({"weight": weight[:, :-dim]})
 
-    def _block_features(self, x: Tensor, keywords: dict[str, Any]) -> Tensor:
-        if self.blocks == 1:
-            return self.backbone.forward_features(x, **keywords)
-        return self.backbone.encode(self.backbone.tokenize(x, **keywords), blocks=self.blocks)
-
-    def _logits(self, x: Tensor, keywords: dict[str, Any], keep: Tensor | None) -> Tensor:
-        features, dim = self._block_features(x, keywords), self.backbone.num_features
+    def forward(self, x: Tensor, mask: Tensor | None = None, **selection: Any) -> Tensor:  # type: ignore[override]
+        features, dim = self.block_features(x, mask, **selection), self.backbone.num_features
         logits = getattr(self, self._last_head)(features[:, -dim:])
         return logits if self.earlier_head is None else logits + self.earlier_head(features[:, :-dim])

@@ -1,4 +1,4 @@
-"""What a model's outputs mean, and how they are scored: one class, several classes, or a number.
+"""What a model learns: one class, several classes, a number or a mask. Each has its loss, outputs and scores.
 
 A tally is a float64 vector that adds up over batches and processes.
 """
@@ -7,13 +7,23 @@ import math
 from typing import ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from chvit.segmentation import confusion_counts, dice, dice_ce_loss, iou
+from chvit.trained.inputs import IGNORE
 
 
 class Task:
     """Classification. Targets are class ids [B]."""
 
+    name: ClassVar[str] = "classify"
     metric: ClassVar[str] = "accuracy"  # the score that models are compared by; higher is better
+
+    def losses(self, logits: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float) -> Tensor:
+        """That of each image, [B]. `weights` [K] are those of the classes."""
+        losses = F.cross_entropy(logits.float(), targets, reduction="none", label_smoothing=smoothing)
+        return losses if weights is None else losses * weights[targets]
 
     def outputs(self, logits: Tensor) -> Tensor:
         """[B, K] as users get them."""
@@ -30,7 +40,12 @@ class Task:
 class Multilabel(Task):
     """Targets are 0 or 1 for each class, [B, K]. A class is predicted from a probability of one half up."""
 
-    metric = "f1"
+    name, metric = "multilabel", "f1"
+
+    def losses(self, logits: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float) -> Tensor:
+        """A class's weight multiplies the loss of the rows that have it."""
+        soft = targets * (1 - smoothing) + smoothing / 2
+        return F.binary_cross_entropy_with_logits(logits.float(), soft, reduction="none", pos_weight=weights).mean(1)
 
     def outputs(self, logits: Tensor) -> Tensor:
         return logits.float().sigmoid()
@@ -51,12 +66,18 @@ class Multilabel(Task):
 
 
 class Regression(Task):
-    """Targets are numbers [B, 1]. Sums are taken round `centre`, so that a large offset loses no digits."""
+    """Targets are numbers [B, 1]; those of training had the mean `centre` and the standard deviation `spread`.
 
-    metric = "r2"
+    The loss is in units of `spread`. Sums are taken round `centre`, so that a large offset loses no digits.
+    """
 
-    def __init__(self, centre: float) -> None:
-        self.centre = centre
+    name, metric = "regress", "r2"
+
+    def __init__(self, centre: float, spread: float) -> None:
+        self.centre, self.spread = centre, spread
+
+    def losses(self, logits: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float) -> Tensor:
+        return ((logits.float() - targets) / self.spread).square()[:, 0]
 
     def outputs(self, logits: Tensor) -> Tensor:
         return logits.float()
@@ -70,6 +91,23 @@ class Regression(Task):
         spread = total_squared - total**2 / count
         r2 = 1 - squared / spread if spread > 1e-12 * total_squared else 0.0
         return {"r2": r2, "rmse": math.sqrt(squared / count), "mae": absolute / count}
+
+
+class Segmentation(Task):
+    """Targets are class ids [B, H, W], with `IGNORE` where a pixel does not count."""
+
+    name, metric = "segment", "dice"
+
+    def losses(self, logits: Tensor, targets: Tensor, weights: Tensor | None, smoothing: float) -> Tensor:
+        """Dice is taken over the batch, so each image gets the same."""
+        return dice_ce_loss(logits, targets, ignore_index=IGNORE, weight=weights).expand(logits.shape[0])
+
+    def tally(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return confusion_counts(outputs, targets, ignore_index=IGNORE).flatten().double()
+
+    def scores(self, tally: Tensor) -> dict[str, float]:
+        counts = tally.view(math.isqrt(len(tally)), -1)
+        return {"dice": float(dice(counts).nanmean()), "iou": float(iou(counts).nanmean())}
 
 
 def average_precision(scores: Tensor, truth: Tensor) -> float | None:

@@ -21,12 +21,12 @@ from chvit.devices import autocast, autocast_dtype, device_type, is_first_proces
 from chvit.errors import InputError
 from chvit.runs.folder import RunFolder
 from chvit.runs.schedules import Progress, cosine, learning_rate
+from chvit.step import Part, Step, adamw
 from chvit.training import hardware
 from chvit.training.checkpoint import LoopState, load_checkpoint, save_checkpoint
 from chvit.training.objectives.base import Objective
 from chvit.training.prepare import TrainingData
 from chvit.training.reporting import Reporter, make_logger
-from chvit.training.step import Part, Step, adamw
 from chvit_kernels.backends import repeatable_on_cpu
 
 log = logging.getLogger("chvit")
@@ -125,7 +125,7 @@ class _Loop:
             fabric.world_size,
             padded=speed.static,
             gaps=(speed.compile or speed.cuda_graph) and data.images.survey(data.framing)[2],
-            turning=data.augmentation() if objective.feed.route == "raw" else None,
+            turning=objective.pipeline.turning,
             max_channels=config.max_channels,
             reads_undrawn=objective.reads_undrawn,
         )
@@ -252,7 +252,7 @@ class _Loop:
 
     def _validate(self) -> dict[str, float]:
         rows, ranks = self.data.images.rows_of(VAL), self.fabric.world_size
-        if not len(rows) or type(self.objective).tally is Objective.tally:
+        if not len(rows):
             return {}
         mine = rows[self.fabric.global_rank :: ranks]  # no row is repeated to even the ranks out
         size = max(1, self.batches.batch_size // (ranks * self.config.accumulate))

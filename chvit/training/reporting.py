@@ -16,11 +16,11 @@ from chvit.data.splits import TRAIN, VAL
 from chvit.errors import InputError, MissingExtraError, require
 from chvit.runs import report
 from chvit.runs.folder import RunFolder
+from chvit.step import Step
 from chvit.training.checkpoint import LoopState
 from chvit.training.config import RunConfig
 from chvit.training.objectives.base import Objective
 from chvit.training.prepare import TrainingData
-from chvit.training.step import Step
 
 log = logging.getLogger("chvit")
 
@@ -76,7 +76,10 @@ class Reporter:
 
     def describe(self, step: Step, tokens: int) -> None:
         """Log what the step uses, and note it in the run's record."""
-        backends, route = {op: sorted(names) for op, names in sorted(step.backends.items())}, self.objective.feed.route
+        backends, route = (
+            {op: sorted(names) for op, names in sorted(step.backends.items())},
+            self.objective.pipeline.route,
+        )
         uses = {"compiled": step.compiled, "captured": step.captured}
         facts = [f"{'' if on else 'not '}{what}" for what, on in uses.items()]
         facts += [f"{tokens:,} tokens"] * bool(tokens) + ["raw pixels to the patch embedding"] * (route == "raw")

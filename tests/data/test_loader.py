@@ -14,6 +14,7 @@ from chvit.data.config import ReadConfig
 from chvit.data.dataset import ImageSet
 from chvit.data.images.reading import ReadOptions, Source
 from chvit.data.loader import TrainingBatches, load, make_batch
+from chvit.data.pipeline import Pipeline
 from chvit.data.splits import VAL
 from chvit.data.store import PixelStore, RecentImages
 from chvit.data.tables.manifest import Manifest
@@ -31,7 +32,7 @@ def image_set(path, pixels=None, label=None, masks=None, **options):
 def raw(images, rows, framing):
     """The pixels of `rows`, through the loader, with statistics that change nothing."""
     unit = PixelStatistics([0.0] * len(images.channels), [1.0] * len(images.channels)).table()
-    return make_batch(images, np.array(rows), framing).images(unit, framing.img_size).numpy()
+    return Pipeline(unit, framing.img_size).images(make_batch(images, np.array(rows), framing)).numpy()
 
 
 def test_the_cache_is_built_once_and_refreshed_where_a_source_changes(tmp_path):
@@ -124,7 +125,7 @@ def test_statistics_come_from_training_rows_and_leave_out_no_data(tmp_path):
     np.testing.assert_allclose([plain.mean[0], plain.std[0]], [values.mean(), values.std()], rtol=1e-12)
     bounded = values.clip(*np.percentile(values, [1, 99]))
     np.testing.assert_allclose([clipped.mean[0], clipped.std[0]], [bounded.mean(), bounded.std()], rtol=1e-12)
-    seen = make_batch(images, np.arange(2), Framing(16)).images(clipped.table(), 16)[:, 0].numpy()
+    seen = Pipeline(clipped.table(), 16).images(make_batch(images, np.arange(2), Framing(16)))[:, 0].numpy()
     assert not seen[0, :4].any()
     np.testing.assert_allclose(seen[planes[:2] != -9999], (bounded - bounded.mean()) / bounded.std(), atol=1e-5)
 
@@ -153,7 +154,8 @@ def test_a_step_is_the_same_however_it_is_shared_and_its_parts_are_balanced(tmp_
     images = image_set(make_plate(tmp_path, 24)[1], label="label")
 
     def contents(batch):
-        x = augmented(Augmentation(), batch.images(PixelStatistics([0] * 3, [1.0] * 3).table(), 16), batch.seeds)[0]
+        pixels = Pipeline(PixelStatistics([0] * 3, [1.0] * 3).table(), 16).images(batch)
+        x = augmented(Augmentation(), pixels, batch.seeds)[0]
         return {int(seed): (x[i].tolist(), int(batch.targets[i])) for i, seed in enumerate(batch.seeds)}
 
     def batches(**sharing):

@@ -14,9 +14,9 @@ import tifffile
 import torch
 
 from chvit.cli.app import app
+from chvit.step import Step
 from chvit.training.config import RunConfig
 from chvit.training.hardware import make_fabric
-from chvit.training.step import Step
 from chvit_kernels.backends import recording
 from tests import null_gpu
 from tests.data.plates import make_blobs, read_table, write_table

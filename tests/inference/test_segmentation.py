@@ -10,13 +10,13 @@ from torch import nn
 
 import chvit
 from chvit.data.batch import Batch
+from chvit.data.pipeline import Pipeline
 from chvit.errors import InputError
 from chvit.inference.evaluation import evaluate
 from chvit.inference.outputs import embed, predict
 from chvit.inference.tiles import segmented
 from chvit.models.base import Backbone
 from chvit.trained.model import TrainedModel
-from chvit.training.feed import validation_logits
 from chvit.training.supervised import train
 from tests.data.plates import make_blobs, make_plate, read_table, write_table
 
@@ -44,7 +44,7 @@ def tiled(backbone, image, overlap):
     found = np.full(image.shape, 9)
 
     def run(windows):
-        return validation_logits(model, Batch(windows, 1)).softmax(1).detach()
+        return model(Pipeline(model.statistics.table(), 16).images(Batch(windows, 1))).softmax(1).detach()
 
     for top, left, ids, _ in segmented(run, [(0, image, None)], 16, 2, overlap, 3):
         found[top : top + ids.shape[1], left : left + ids.shape[2]] = ids[0]

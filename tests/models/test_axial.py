@@ -73,9 +73,8 @@ def test_it_differs_from_full_attention_except_on_one_channel():
     model = build(attention="axial")
     axial, model.attention = (model(X), model(X[:, :1], channels=[2])), "full"
     close(axial[1], model(X[:, :1], channels=[2]))
-    assert (
-        (axial[0] - model(X)).abs().max() > 1e-3 and "attention" in model.config and "attention" not in build().config
-    )
+    assert (axial[0] - model(X)).abs().max() > 1e-3
+    assert model.config["attention"] == "full" and build(attention="axial").config["attention"] == "axial"
 
 
 def test_it_is_saved_and_load_switches_it(tmp_path):

@@ -214,10 +214,9 @@ def test_an_edit_that_cannot_take_effect_is_refused(part, name, value):
         model(X)
 
 
-def test_a_seed_drops_the_paths_that_it_did_in_the_first_release():
-    """That drew [2, B] for each block with a rate, in turn."""
+def test_training_draws_a_factor_for_each_image_and_branch():
     model = golden_model(hcs=None, drop_path_rate=0.5).train()
     torch.manual_seed(3)
-    factors = torch.cat([torch.ones(3, 2), 2.0 * (torch.rand(2, 3) >= 0.5).T], 1)
+    factors = torch.cat([torch.ones(3, 2), 2.0 * (torch.rand(4, 3)[2:] >= 0.5).T], 1)
     torch.manual_seed(3)
     close(model(X), model(X, drop_path=factors))

@@ -5,7 +5,7 @@ import torch
 
 import chvit
 from chvit.analysis import maps
-from chvit.models.layers.calls import ranks
+from chvit.models.layers.calls import Selection
 from chvit_kernels import use_backend
 from tests.models.common import gradients
 
@@ -72,8 +72,7 @@ def test_each_call_form_gives_the_tokens_of_its_planes(form, keywords):
     if form == "static plan":
         call = {"plan": model.plan(X, mask=MASK, static=True)}
     elif form == "stack":
-        (x, call), planes = model.arguments(X[MASK], model.lay_out(MASK, ranks(MASK), 8, 8)), list(range(6))
-        x = x[..., :8]
+        x, call, planes = X[MASK][None, ..., :8], {"plan": model.plan(Selection.stacked(MASK, 8, 8))}, list(range(6))
     elif form == "list":
         x, planes = [image[kept] for image, kept in zip(X, MASK, strict=True)], list(range(6))
         call = {"channels": [kept.nonzero()[:, 0] for kept in MASK]}
@@ -131,7 +130,7 @@ def test_the_options_are_saved_and_follow_other_channels(factory, tmp_path):
     (last,) = model.get_intermediate_layers(X)
     close(last[:, 3:], model.forward_tokens(X).tokens.reshape(3, -1, 16))
     earlier = model.get_intermediate_layers(X, n=2)[0][:, 0]
-    close(model.encode(model.tokenize(X), blocks=2), torch.cat([earlier, model(X)], 1))
+    close(model.last_features(X, 2), torch.cat([earlier, model(X)], 1))
 
 
 def test_the_options_leave_the_other_initial_weights_alone():
@@ -168,7 +167,7 @@ def test_relevance_passes_through_the_gate_and_skips_the_memory_tokens():
         (lambda m: m(X, patches=torch.zeros(3, 2).long()), r"needs integers \[3, 4, V\]"),
         (lambda m: m(X, patches=torch.ones(3, 4, 6).bool()), "needs integers"),
         (lambda m: m(list(X), patches=torch.zeros(3, 4, 1).long()), "with a plan or a list"),
-        (lambda m: m.lay_out(MASK, ranks(MASK), 8, 0, torch.zeros(5, 1).long()), "5 rows, and plane 5 is kept"),
+        (lambda m: m.plan(Selection.stacked(MASK, 8), patches=torch.zeros(5, 1).long()), "5 rows, and plane 5 is kept"),
         (lambda m: m.feature_map(X, patches=torch.zeros(3, 4, 1).long()), "needs every patch"),
         (lambda m: m.forward_tokens([X, X[..., :8]]), "2 x 3 and of 2 x 2 patches"),
         (lambda _: build(chvit.vit_tiny)(X, patches=torch.zeros(3, 4, 1).long()), "needs a ChannelViT"),

@@ -1,9 +1,8 @@
 """Writes the archive of a release's format, with that release's code. An archive is never written again.
 
-    git worktree add ../release 8453528
-    PYTHONPATH=../release python tests/stored/record.py tests/stored/format_2.tar.xz
+    python tests/stored/record.py tests/stored/format_3.tar.xz
 
-`format_1.tar.xz` comes from e791c2b, by this script as it stood in 8453528.
+`format_1.tar.xz` holds the files of e791c2b, and `format_2.tar.xz` those of 8453528.
 """
 
 import contextlib
@@ -23,7 +22,6 @@ from outputs import embedded, outputs
 
 import chvit
 from chvit.analysis import probe
-from chvit.models.channelvit.model import ConvertedChannelViT
 from chvit.models.hierarchical import ConvClassifier, HybridViT, UNet
 from chvit.training import pretrain, train
 
@@ -57,7 +55,10 @@ def models():
         "axial": channelvit(attention="axial", resample_native=False, layer_scale=0.5),
         "memory": channelvit(memory_tokens=2, gated_pool=True, input_size=16),
         "ablated": channelvit(untied=True, mean_embedding=True, input_drop=0.1),
-        **{f"converted_{way}": ConvertedChannelViT(**VIT, resampling=way) for way in ("size", "antialias", "offset")},
+        **{
+            f"converted_{way}": chvit.ChannelVisionTransformer(**VIT, resampling=way)
+            for way in ("size", "antialias", "offset")
+        },
         "vit": chvit.hcs_vit_tiny(**VIT, **statistics),
         "multivit": chvit.multivit_tiny(**VIT | {"depth": 1}, pooling="max"),
         "fan": chvit.fan_small_12_p16_224(**VIT | {"depth": 1}),

@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from chvit.training import capture
+from chvit.step import Recorder
 
 
 class Tape(TorchDispatchMode):
@@ -56,14 +56,14 @@ def captures(monkeypatch):
     events = []
 
     def noting(name):
-        real = getattr(capture.Recorder, name)
-        monkeypatch.setattr(capture.Recorder, name, lambda *args: events.append(name) or real(*args))
+        real = getattr(Recorder, name)
+        monkeypatch.setattr(Recorder, name, lambda *args: events.append(name) or real(*args))
 
     if torch.cuda.is_available():
         noting("record"), noting("release")
     else:
-        monkeypatch.setattr(capture, "recorder_for", lambda _: TapeRecorder(events))
+        monkeypatch.setattr("chvit.step.recorder_for", lambda _: TapeRecorder(events))
         monkeypatch.setattr("chvit.training.loop.device_type", lambda _: "cuda")
         # A tape runs each operator again, so it can hold those that read lengths on the host.
-        monkeypatch.setattr("chvit.training.step.why_not_capturable", lambda _: None)
+        monkeypatch.setattr("chvit.step.why_not_capturable", lambda _: None)
     return events

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,11 @@ from torch.utils._pytree import tree_map_only
 
 import chvit
 from chvit.data.loader import TrainingBatches
+from chvit.data.pipeline import Pipeline
 from chvit.inference import embed, evaluate
+from chvit.step import Part, Step
 from chvit.trained.inputs import Framing
 from chvit.training import pretrain, train
-from chvit.training.feed import Feed
-from chvit.training.step import Part, Step
 from chvit_kernels import use_backend
 from tests.data.plates import make_blobs, read_table
 from tests.data.test_loader import image_set
@@ -130,8 +131,9 @@ def test_every_route_of_the_pixels_trains_alike(tmp_path, monkeypatch, masks):
     options = SMALL | {"min_area": 1, "intensity": 0.5} | ({"img_size": 16} if masks else {})
     raw = train(manifest, tmp_path / "raw", **options)
     assert how(tmp_path / "raw")["pixels"] == "raw"
+    for_run = Pipeline.for_run
     for route in "fused", "converted":
-        monkeypatch.setattr(Feed, "choose", lambda *_, route=route, **__: Feed(route))
+        monkeypatch.setattr(Pipeline, "for_run", lambda *a, route=route, **k: replace(for_run(*a, **k), route=route))
         assert_same(raw, train(manifest, tmp_path / route, **options), atol=1e-4)
 
 

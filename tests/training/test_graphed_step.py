@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch.autograd.graph import get_gradient_edge
 
 import chvit
-from chvit.training import capture
+from chvit.step import Recorder
 from chvit_kernels import BackendError
 from tests.models.common import golden_model
 from tests.proof import DEVICE
@@ -81,10 +82,10 @@ def test_warm_up_capture_and_replay_share_one_side_stream(monkeypatch):
 
     cuda.stream = enter
     cuda.CUDAGraph().replay = lambda: seen.append(streams[-1])
-    monkeypatch.setattr(capture, "torch", mock.Mock(cuda=cuda, float32=torch.float32, float64=torch.float64))
+    monkeypatch.setattr("chvit.step.torch", SimpleNamespace(**vars(torch) | {"cuda": cuda}))
     monkeypatch.setattr("chvit_kernels.graphs.torch", mock.Mock(cuda=cuda))
-    monkeypatch.setattr(capture, "recorder_for", capture.Recorder)
-    monkeypatch.setattr("chvit.training.step.why_not_capturable", lambda _: None)
+    monkeypatch.setattr("chvit.step.recorder_for", Recorder)
+    monkeypatch.setattr("chvit.step.why_not_capturable", lambda _: None)
     _, step, batch = small_step(loss=lambda *pair: seen.append(streams[-1]) or F.cross_entropy(*pair))
     for _ in range(5):
         step(*batch)
@@ -115,9 +116,9 @@ def test_what_cannot_be_captured_trains_on_with_one_warning(monkeypatch, caplog,
     recorder = mock.MagicMock()
     recorder.on_stream().__exit__.return_value = False
     recorder.record.side_effect = BackendError("not permitted when stream is capturing")
-    monkeypatch.setattr(capture, "recorder_for", lambda _: recorder)
+    monkeypatch.setattr("chvit.step.recorder_for", lambda _: recorder)
     reason = "attention reads its lengths" if cause == "backend" else None
-    monkeypatch.setattr("chvit.training.step.why_not_capturable", lambda ran: ran["varlen_attention"] and reason)
+    monkeypatch.setattr("chvit.step.why_not_capturable", lambda ran: ran["varlen_attention"] and reason)
     _, step, batch = small_step()
     losses = [step(*batch).item() for _ in range(12)]
     assert losses[-1] < losses[0] and not step.captured and step.settled

@@ -8,9 +8,9 @@ import torch
 
 import chvit
 from chvit.errors import InputError
+from chvit.step import Step
 from chvit.training import pretrain, train
 from chvit.training.objectives.masked import as_patches, visible_patches
-from chvit.training.step import Step
 from tests.data.plates import read_table
 from tests.training.test_fast_run import SMALL, Stop, assert_same, compiler, how, plate  # noqa: F401
 
@@ -46,10 +46,10 @@ def test_each_channel_draws_its_own_patches_evenly():
 @pytest.mark.parametrize("mixed", [False, True])
 def test_the_loss_is_the_formula_on_the_hidden_patches(tmp_path, monkeypatch, mixed):
     objective, inputs = first_step(monkeypatch, plate(tmp_path, mixed))
-    _, true, guessed = objective.eval()._reconstruct(inputs, objective.feed)
-    image, channel = inputs.planes.slots // 3, inputs.planes.slots % 3
-    hidden = torch.ones(true.shape[:2], dtype=torch.bool).scatter(1, inputs.places.visible, False)
-    hidden[~inputs.layout.keep[image, channel]] = True
+    _, true, guessed = objective.eval()._reconstruct(inputs)
+    image, channel = inputs.batch.planes.slots // 3, inputs.batch.planes.slots % 3
+    hidden = torch.ones(true.shape[:2], dtype=torch.bool).scatter(1, inputs.visible, False)
+    hidden[~inputs.plan.keep[image, channel]] = True
     true = (true - true.mean(2, keepdim=True)) / (true.var(2, correction=0, keepdim=True) + 1e-6).sqrt()
     spectra = [torch.fft.fft2(own.unflatten(2, (2, 2)), norm="ortho").abs().flatten(2) for own in (true, guessed)]
     errors = (guessed - true).square().mean(2) + 0.01 * (spectra[0] - spectra[1]).abs().mean(2)
@@ -61,9 +61,10 @@ def test_the_loss_is_the_formula_on_the_hidden_patches(tmp_path, monkeypatch, mi
 @pytest.mark.parametrize("model", [EXTRAS, AXIAL])
 def test_the_guess_depends_on_every_visible_patch_and_on_no_hidden_one(tmp_path, monkeypatch, model):
     objective, inputs = first_step(monkeypatch, plate(tmp_path), **model)
-    pixels = torch.randn(len(inputs.planes.pixels), 8, 8, requires_grad=True)
-    encoded = objective.eval().model.run(pixels, inputs.layout, "tokens")
-    objective.decoder(encoded, inputs.places)[:3].square().sum().backward()  # the first image's planes
+    pixels = torch.randn(len(inputs.batch.planes.pixels), 8, 8, requires_grad=True)
+    encoded = objective.eval().model.backbone.forward_tokens(pixels[None], plan=inputs.plan.backbone)
+    guessed = objective.decoder(encoded, inputs.visible, inputs.decoder_plan, objective.is_axial)
+    guessed[:3].square().sum().backward()  # the first image's planes
     used = as_patches(pixels.grad, 2).abs().sum(2) > 0
     assert torch.equal(used[:3], inputs.weights[:3] == 0) and not used[3:].any()
 

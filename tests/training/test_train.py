@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 
 import chvit
 from chvit.cli.app import app
+from chvit.data.pipeline import Pipeline
 from chvit.data.tables.manifest import Manifest
 from chvit.errors import InputError
 from chvit.inference.evaluation import evaluate
@@ -264,11 +265,12 @@ def test_another_objective_runs_on_the_same_loop(tmp_path, plate):
     class MeanOfPixels(Objective):
         def __init__(self):
             super().__init__()
+            self.pipeline = Pipeline(data.statistics.table(), 16)
             self.guess = torch.nn.Parameter(torch.ones(3))
             self.register_buffer("steps", torch.zeros(()))
 
-        def prepare(self, batch, progress):
-            return batch.images(data.statistics.table(), 16)
+        def prepare(self, batch, progress=None):
+            return self.pipeline.images(batch)
 
         def forward(self, images):
             return {"loss": (images.mean((2, 3)) - self.guess).square().mean()}

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from chvit.cli.demo.scene import CHANNELS, CLASSES, CROP, Crops
 from chvit.models.channelvit.model import ChannelVisionTransformer
-from chvit.training.graphed import ModelStep
-from chvit.training.step import adamw
+from chvit.step import ModelStep, adamw
 
 STEPS = 2000
 _BATCH, _RATE = 128, 5e-3

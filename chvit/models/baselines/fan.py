@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from chvit.errors import InputError
 from chvit.models.baselines.vit import PatchEmbed
 from chvit.models.layers.block import Block, NormLayer
-from chvit.models.layers.calls import ExtraTokens, Group, Images
+from chvit.models.layers.calls import ExtraTokens, Images
 from chvit.models.layers.encoder import init_linear
 from chvit.models.layers.sequences import Packed
-from chvit.models.transformer import Transformer
+from chvit.models.transformer import Settings, Transformer
 
 _CLASS_BLOCKS, _FREQUENCIES = 2, 16
 
@@ -93,18 +93,20 @@ class ConvPatchEmbed(nn.Module):
 class FAN(Transformer):
     """`stem` is "conv" or "linear": how patches are embedded. Absent channels are treated as by the ViT."""
 
-    def _build(self, norm_layer: NormLayer, enable_sample: bool | None, stem: str = "conv") -> None:
+    def __init__(self, *official: Any, stem: str = "conv", **keywords: Any) -> None:
+        settings = Settings(*official, **keywords)
+        super().__init__(settings)
         if stem not in ("conv", "linear"):
             raise InputError(f"stem is {stem!r}; it needs 'conv' or 'linear'")
-        self.stem = stem
-        sizes, width = (self._keywords["patch_size"], self.in_chans, self.embed_dim), self.embed_dim
+        self.stem, self.hcs, sizes = stem, settings.hcs, (self.patch_size, self.in_chans, self.embed_dim)
         self.patch_embed: Any = ConvPatchEmbed(*sizes) if stem == "conv" else PatchEmbed(self.img_size, *sizes)
-        self.cls_token = nn.Parameter(nn.init.trunc_normal_(torch.empty(1, 1, width), std=0.02))
-        self.pos_proj = nn.Linear(4 * _FREQUENCIES, width).apply(init_linear)
-        self.pos_drop = nn.Dropout(self._keywords["drop_rate"])
-        self.blocks = self._encoder(norm_layer, kind=FANBlock)
-        self.class_blocks = self._encoder(norm_layer, depth=_CLASS_BLOCKS, drop_path_rate=0.0)
-        self.norm = norm_layer(width)
+        self.cls_token = settings.table(1)
+        self.pos_proj = nn.Linear(4 * _FREQUENCIES, self.embed_dim).apply(init_linear)
+        self.pos_drop = nn.Dropout(settings.drop_rate)
+        self.blocks = settings.encoder(kind=FANBlock)
+        self.class_blocks = settings.encoder(depth=_CLASS_BLOCKS, drop_path_rate=0.0)
+        self.norm = settings.norm_layer(self.embed_dim)
+        self.head = settings.head()
 
     def _current(self) -> dict[str, Any]:
         return super()._current() | {"stem": self.stem}
@@ -113,35 +115,29 @@ class FAN(Transformer):
         return self.blocks.drop_path_rates()
 
     def forward(
-        self,
-        x: Images,
-        extra_tokens: ExtraTokens = None,
-        *,
-        channels: Any = None,
-        mask: Any = None,
-        drop_path: Tensor | None = None,
+        self, x: Images, extra_tokens: ExtraTokens = None, *, drop_path: Tensor | None = None, **selection: Any
     ) -> Tensor:
         """The normed CLS token of each image: [B, D]. `head` is not applied. `drop_path` needs x as one batch."""
-        call = self._parse(x, extra_tokens, channels=channels, mask=mask)
-        return call.merge([self._normed(self._layers(group, 1, drop_path)[0][:, 0]) for group in call.groups])
+        call = self._planned(x, extra_tokens, **selection)
+        return call.merge([self._normed(self._layers(part, 1, drop_path)[0][:, 0]) for part in call.parts])
 
     def prepare_tokens(self, x: Images, extra_tokens: ExtraTokens = None, **selection: Any) -> Any:
         """The input of the first block, which has no CLS token: [B, N, D], or a list of [N, D] where lengths differ."""
-        call = self._parse(x, extra_tokens, **selection)
-        return call.merge([self._embed(self._mixed(group)).flatten(1, 2) for group in call.groups])
+        call = self._planned(x, extra_tokens, **selection)
+        return call.merge([self._embed(self._mixed(*part)).flatten(1, 2) for part in call.parts])
 
     def get_intermediate_layers(
         self, x: Images, extra_tokens: ExtraTokens = None, n: int = 1, **selection: Any
     ) -> list[Any]:
         """The normed tokens [B, 1 + N, D] after each of the last `n` blocks. Only the last two change the CLS row."""
-        call = self._parse(x, extra_tokens, **selection)
-        layers = zip(*(self._layers(group, n) for group in call.groups), strict=True)
+        call = self._planned(x, extra_tokens, **selection)
+        layers = zip(*(self._layers(part, n) for part in call.parts), strict=True)
         return [call.merge([self._normed(tokens) for tokens in parts]) for parts in layers]
 
     def get_last_selfattention(self, x: Images, extra_tokens: ExtraTokens = None, **selection: Any) -> Any:
         """The last class attention, whose one query is CLS: [B, H, 1, 1 + N], or a list where lengths differ."""
-        call, last = self._parse(x, extra_tokens, **selection), self.class_blocks[-1]
-        before = [self._layers(group, 2)[0].to(self.cls_token.dtype) for group in call.groups]
+        call, last = self._planned(x, extra_tokens, **selection), self.class_blocks[-1]
+        before = [self._layers(part, 2)[0].to(self.cls_token.dtype) for part in call.parts]
         return call.merge([last(tokens, return_attention=True)[:, :, :1] for tokens in before])
 
     def _normed(self, tokens: Tensor) -> Tensor:
@@ -156,9 +152,9 @@ class FAN(Transformer):
         angles = (torch.stack(places, 2)[..., None] * rates).flatten(2)
         return self.pos_drop(patches + self.pos_proj(torch.cat([angles.sin(), angles.cos()], 2).to(x.dtype)))
 
-    def _layers(self, group: Group, count: int, drop_path: Tensor | None = None) -> list[Tensor]:
+    def _layers(self, part: tuple[Tensor, Any], count: int, drop_path: Tensor | None = None) -> list[Tensor]:
         """The tokens [B, 1 + N, D] after each of the last `count` blocks, class attention included."""
-        embedded = self._embed(self._mixed(group))
+        embedded = self._embed(self._mixed(*part))
         images, rows, cols, _ = embedded.shape
         grids: Any = Grids(images, rows, cols, embedded.device)
         last = max(1, count - _CLASS_BLOCKS)

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from chvit.errors import InputError
 from chvit.models.baselines.vit import VisionTransformer
-from chvit.models.layers.block import NormLayer
-from chvit.models.layers.calls import Call, ExtraTokens, Images
-from chvit.models.layers.intake import Placement
-from chvit.models.transformer import Transformer
+from chvit.models.layers.calls import Call, ExtraTokens, Images, available_planes
+from chvit.models.transformer import Settings, Transformer
 from chvit_kernels.runtime import to_device
+
+_OF_THE_WHOLE = {"in_chans", "num_classes", "enable_sample", "hcs", "input_drop", "channel_names"}
+_OF_THE_WHOLE |= {"pixel_mean", "pixel_std"}
 
 
 class MultiViT(Transformer):
@@ -22,25 +23,17 @@ class MultiViT(Transformer):
     reads = "branches"
     untraceable = "a MultiViT deals the images out to its ViTs on the host"
 
-    def _build(self, norm_layer: NormLayer, enable_sample: bool | None, pooling: str = "mean") -> None:
+    def __init__(self, *official: Any, pooling: str = "mean", **keywords: Any) -> None:
+        settings = Settings(*official, **keywords)
+        super().__init__(settings)
         if pooling not in ("mean", "max"):
             raise InputError(f"pooling is {pooling!r}; it needs 'mean' or 'max'")
-        self.pooling = pooling
-        of_the_whole = [
-            "in_chans",
-            "num_classes",
-            "hcs",
-            "input_drop",
-            "channel_names",
-            "pixel_mean",
-            "pixel_std",
-            "pooling",
-        ]
-        sizes = {name: value for name, value in self._keywords.items() if name not in of_the_whole}
-        vits = (VisionTransformer(**sizes, in_chans=1, norm_layer=norm_layer) for _ in range(self.in_chans))
-        self.vits: Any = nn.ModuleList(vits)
-        width, hidden = self.embed_dim, int(self.embed_dim * sizes["mlp_ratio"])
+        self.pooling, self.hcs = pooling, settings.hcs
+        one = {name: value for name, value in vars(settings).items() if name not in _OF_THE_WHOLE}
+        self.vits: Any = nn.ModuleList(VisionTransformer(in_chans=1, **one) for _ in range(self.in_chans))
+        width, hidden = self.embed_dim, int(self.embed_dim * settings.mlp_ratio)
         self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width))
+        self.head = settings.head()
 
     def _current(self) -> dict[str, Any]:
         return super()._current() | {"pooling": self.pooling}
@@ -48,26 +41,11 @@ class MultiViT(Transformer):
     def drop_path_rates(self) -> list[float]:
         return [rate for vit in self.vits for rate in vit.drop_path_rates()]
 
-    def lay_out(
-        self, keep: Tensor, source: Tensor, side: int, capacity: int = 0, patches: Tensor | None = None
-    ) -> Placement:
-        self._refuse_patches(patches)
-        return Placement(to_device(source, self.weight_device), keep)
-
-    def arguments(self, planes: Tensor, layout: Placement) -> tuple[Tensor, dict[str, Any]]:
-        return layout.gather(planes), {"mask": layout.keep}
-
     def forward(
-        self,
-        x: Images,
-        extra_tokens: ExtraTokens = None,
-        *,
-        channels: Any = None,
-        mask: Any = None,
-        drop_path: Tensor | None = None,
+        self, x: Images, extra_tokens: ExtraTokens = None, *, drop_path: Tensor | None = None, **selection: Any
     ) -> Tensor:
         """[B, D]. As officially, `head` is not applied. `drop_path` [B, C * 2 * depth] needs x as one batch."""
-        call = self._parse(x, extra_tokens, channels=channels, mask=mask)
+        call = self._planned(x, extra_tokens, **selection)
         batches = self._batches(call)
         features = call.merge([self._features(*batch, drop_path) for batch in batches])
         if not (self.training and torch.is_grad_enabled()):
@@ -79,18 +57,18 @@ class MultiViT(Transformer):
 
     def prepare_tokens(self, x: Images, extra_tokens: ExtraTokens = None, **selection: Any) -> Any:
         """The input of each kept channel's ViT, by rising id: [B, m, L, D], or a list where shapes differ."""
-        return self._by_image(self._parse(x, extra_tokens, **selection), VisionTransformer.prepare_tokens)
+        return self._by_image(self._planned(x, extra_tokens, **selection), VisionTransformer.prepare_tokens)
 
     def get_last_selfattention(self, x: Images, extra_tokens: ExtraTokens = None, **selection: Any) -> Any:
         """The last attention of each kept channel's ViT, by rising id: [B, m, H, L, L], or a list."""
-        return self._by_image(self._parse(x, extra_tokens, **selection), VisionTransformer.get_last_selfattention)
+        return self._by_image(self._planned(x, extra_tokens, **selection), VisionTransformer.get_last_selfattention)
 
     def get_intermediate_layers(
         self, x: Images, extra_tokens: ExtraTokens = None, n: int = 1, **selection: Any
     ) -> list[Any]:
         """For each of the last `n` blocks, [B, 1 + mN, D] or a list, as ChannelViT gives. Row 0 is `mlp` of the pooled
         CLS tokens; the normed patches of each kept channel follow, by rising id."""
-        call = self._parse(x, extra_tokens, **selection)
+        call = self._planned(x, extra_tokens, **selection)
         images = self._by_image(call, lambda vit, x: torch.stack(vit.get_intermediate_layers(x, n=n), 1))
         pool = torch.mean if self.pooling == "mean" else torch.amax
         rows = [  # from [m, n, L, D] to [n, 1 + mN, D]
@@ -100,9 +78,9 @@ class MultiViT(Transformer):
         return [Call([]).merge([list(layer)]) for layer in zip(*rows, strict=True)]
 
     def _batches(self, call: Call) -> list[tuple[Tensor, Tensor]]:
-        """Each group as images [B, C, H, W], and bool [B, C] of their channels."""
-        placed = [self._placed(group) for group in call.groups]
-        return [(x, group.keep if keep is None else keep) for group, (x, keep) in zip(call.groups, placed, strict=True)]
+        """Each part as images [B, C, H, W], and bool [B, C] on the host of their channels."""
+        placed = [(self._placed(pixels, plan), plan.keep) for pixels, plan in call.parts]
+        return [(x, available_planes(keep, *x.shape[:2])) for x, keep in placed]
 
     def _shares(self, x: Tensor, keep: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each channel that has work, the images that keep it (on the host), and their planes [b, 1, H, W]."""

@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from chvit.models.cls_methods import ClsMethods
 from chvit.models.layers import positions
-from chvit.models.layers.block import NormLayer
-from chvit.models.layers.calls import ExtraTokens, Images
+from chvit.models.layers.calls import Call, ExtraTokens, Images
 from chvit.models.layers.intake import Sampler, rescale
-from chvit.models.layers.readout import PlaneRows
-from chvit.models.layers.sequences import Tokens
-from chvit.models.transformer import ClsTransformer
+from chvit.models.layers.sequences import Packed, join, pack
+from chvit.models.transformer import Settings
 from chvit.sampling import sample_channels
 
 
@@ -29,44 +28,50 @@ class PatchEmbed(Sampler):
         return self.proj(x).flatten(2).mT
 
 
-class VisionTransformer(ClsTransformer):
+class VisionTransformer(ClsMethods):
     """A drop-in for the official baseline, with the call forms of ChannelViT."""
 
-    def _build(
-        self, norm_layer: NormLayer, enable_sample: bool | None, memory_tokens: int = 0, gated_pool: bool = False
-    ) -> None:
-        self.patch_embed = PatchEmbed(self.img_size, self._keywords["patch_size"], self.in_chans, self.embed_dim)
-        self._add_tables()
-        self._add_encoder(norm_layer)
-        self._add_options(memory_tokens, gated_pool)
+    def __init__(self, *official: Any, memory_tokens: int = 0, gated_pool: bool = False, **keywords: Any) -> None:
+        settings = Settings(*official, **keywords)
+        super().__init__(settings, memory_tokens=memory_tokens, gated_pool=gated_pool)
+        self.patch_embed = PatchEmbed(self.img_size, self.patch_size, self.in_chans, self.embed_dim)
+        self.cls_token, self.pos_embed = settings.table(1), settings.table(1 + self.patch_embed.num_patches)
+        self.pos_drop, self.blocks = nn.Dropout(settings.drop_rate), settings.encoder()
+        self.norm = settings.norm_layer(self.embed_dim)
+        self._add_memory_and_pool(settings, memory_tokens, gated_pool)
+        self.head, self.hcs = settings.head(), settings.hcs
 
-    def _weights_by_channel(self) -> list[Tensor]:
-        return [self.patch_embed.proj.weight.transpose(0, 1)]
+    def forward(
+        self, x: Images, extra_tokens: ExtraTokens = None, *, drop_path: Tensor | None = None, **selection: Any
+    ) -> Tensor:
+        """The normed CLS token of each image: [B, D]. As officially, `head` is not applied."""
+        return self.encode(*self.tokenize(x, extra_tokens, **selection), drop_path)
 
-    def tokenize(self, x: Images, extra_tokens: ExtraTokens = None, **selection: Any) -> Tokens:
-        self._refuse_patches(selection.pop("patches", None))
-        groups, order = self._parse(x, extra_tokens, **selection)
-        return Tokens.join([self._embed(self._mixed(group)) for group in groups], order)
+    def embed(self, call: Call) -> tuple[Tensor, Packed]:
+        parts = []
+        for pixels, plan in call.parts:
+            patches = self.patch_embed(self._mixed(pixels, plan), sampled=True)
+            tokens = torch.cat([self._extras().expand(patches.shape[0], -1, -1), patches], 1)
+            parts.append(pack(self.pos_drop(tokens + self._positions(self._table(), *pixels.shape[2:]))))
+        return join(parts, call.order)
 
-    def _tokenize_by_plane(self, x: Images, extra_tokens: ExtraTokens, **selection: Any) -> tuple[Tokens, PlaneRows]:
-        tokens, (rows, cols) = self.tokenize(x, extra_tokens, **selection), self._one_grid(x)
-        first_row = tokens.sequences.cu_seqlens[tokens.sequence_of].long() + self.num_extra_tokens
-        image = torch.arange(first_row.shape[0], device=first_row.device)
-        return tokens, PlaneRows(rows * cols, first_row, image, torch.zeros_like(image), image)
+    def _places(self, call: Call, sequences: Packed, length: int) -> tuple[Tensor, ...]:
+        first_rows = sequences.by_image(sequences.cu_seqlens[:-1]).long() + self.num_extra_tokens
+        image = torch.arange(sequences.images, device=first_rows.device)
+        return first_rows, image, torch.zeros_like(image), image
+
+    @property
+    def channels_are_alike(self) -> bool:
+        return self._alike(self.patch_embed.proj.weight.transpose(0, 1))
 
     def interpolate_pos_encoding(self, x: Tensor, w: int, h: int) -> Tensor:
         """What is added to the tokens of an image of `w` x `h` pixels: [1, num_extra_tokens + N, D]."""
         return self._positions(self.pos_embed[0], w, h)[None]
 
     def _positions(self, table: Tensor, height: int, width: int) -> Tensor:
-        rows, cols = self._grid(height, width)
+        rows, cols = height // self.patch_size, width // self.patch_size
         stored = height == width and rows * cols == table.shape[0] - 1
         if stored and not self.memory_tokens:
             return table
         grid = table[1:] if stored else positions.resample(table[1:], rows, cols)
         return torch.cat([self._extra_positions(table), grid])
-
-    def _embed(self, x: Tensor) -> Tokens:
-        patches = self.patch_embed(x, sampled=True)
-        tokens = torch.cat([self._extras().expand(x.shape[0], -1, -1), patches], 1)
-        return Tokens.dense(self.pos_drop(tokens + self._positions(self._table(), *x.shape[2:])))

@@ -1,21 +1,21 @@
 """ChannelViT's patch embedding: one filter for all channels, and an embedding for each."""
 
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from chvit.errors import InputError
-from chvit.models.layers.calls import ExtraTokens, Group, Parser
+from chvit.models.layers.calls import ExtraTokens, Parser
 from chvit.models.layers.fusing import first_weight, is_plain
 from chvit.models.layers.intake import Normaliser, Sampler
-from chvit.models.layers.plan import Form, make_plan
-from chvit.sampling import sample_channels
+from chvit.models.layers.plan import Plan, Planner
+from chvit.models.transformer import Settings
 from chvit_kernels import patch_embed
 from chvit_kernels.patch_embed.layout import Planes
 from chvit_kernels.patch_embed.reference import embed_with
+
+Statistics = tuple[Tensor, Tensor]  # a mean and a standard deviation
 
 
 class PatchEmbedPerChannel(Sampler, Normaliser):
@@ -28,26 +28,17 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
 
     proj: Any
     channel_embed: Any
-    untied = mean_embedding = False
 
-    def __init__(
-        self,
-        img_size: int,
-        patch_size: int,
-        in_chans: int,
-        embed_dim: int,
-        layout: str,
-        pixel_mean: Sequence[float] | None = None,
-        pixel_std: Sequence[float] | None = None,
-        untied: bool = False,
-        mean_embedding: bool = False,
-    ) -> None:
+    def __init__(self, settings: Settings, layout: str | None, untied: bool, mean_embedding: bool) -> None:
         super().__init__()
+        patch_size, in_chans, embed_dim = settings.patch_size, settings.in_chans, settings.embed_dim
+        # Officially, only the class with the other layout has `enable_sample`.
+        layout = layout or ("channelvit" if settings.enable_sample is None else "hcs")
         if layout not in ("channelvit", "hcs"):
             raise InputError(f"layout is {layout!r}; it needs 'channelvit' or 'hcs'")
-        self.img_size, self.patch_size, self.layout = img_size, patch_size, layout
+        self.img_size, self.patch_size, self.layout, self.hcs = settings.img_size, patch_size, layout, settings.hcs
         self.untied, self.mean_embedding = untied, mean_embedding
-        self.num_patches = (img_size // patch_size) ** 2 * in_chans
+        self.num_patches = (self.img_size // patch_size) ** 2 * in_chans
         window = (1, patch_size, patch_size)
         self.proj = nn.Conv3d(in_chans if untied else 1, embed_dim, window, stride=window)
         if untied:  # Each filter is drawn as the tied one is.
@@ -58,7 +49,7 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
         else:
             self.channel_embed = nn.Parameter(torch.empty(1, embed_dim, in_chans, 1, 1))
         nn.init.trunc_normal_(self.channel_embed.weight if layout == "hcs" else self.channel_embed, std=0.02)
-        self._set_statistics(pixel_mean, pixel_std, in_chans)
+        self._set_statistics(settings.pixel_mean, settings.pixel_std, in_chans)
 
     def embeddings(self) -> Tensor:
         """The channel embeddings as [C, D], whatever the layout."""
@@ -80,26 +71,20 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
             return self.packed(x, **packing)
         table = self.embeddings()
         # The result is dense, so one draw serves the whole batch.
-        draw = partial(sample_channels, mode="batch") if self.sampling and self.layout == "hcs" else None
-        group: Group = Parser(len(table), None, self.patch_size, table, draw).parse(x, extra_tokens).groups[0]
+        sampling = "batch" if self.sampling and self.layout == "hcs" else None
+        ((_, selection),) = Parser(len(table), None, self.patch_size, table, sampling).parse(x, extra_tokens).parts
+        plan = Planner(len(table), self.patch_size, x.device).plan(selection)
         patches = (x.shape[2] // self.patch_size) * (x.shape[3] // self.patch_size)
-        plan = make_plan(group.keep, group.ids, None, Form(len(table), patches), 0, x.device)
         nothing = table.new_zeros(patches, table.shape[1])
-        rows = self.packed(x, Planes(plan.table, plan.starts), nothing, nothing[0])
+        rows = self.packed(x, plan, nothing, nothing[0])
         kept = len(plan.table) // len(x) if len(x) else x.shape[1]
         tokens = rows.unflatten(0, (len(x), 1 + kept * patches))[:, 1:]
         return (tokens, kept) if self.layout == "hcs" else tokens
 
     def packed(
-        self,
-        x: Tensor,
-        planes: Planes,
-        positions: Tensor,
-        cls_token: Tensor,
-        statistics: tuple[Tensor, Tensor] | None = None,
-        patches: Tensor | None = None,
+        self, x: Tensor, plan: Plan, positions: Tensor, extras: Tensor, statistics: Statistics | None = None
     ) -> Tensor:
-        """The packed tokens [T, D] of the planned planes, or of their `patches`. `statistics` replace mean and std."""
+        """The packed tokens [T, D] of the planned planes. `extras` open each sequence."""
         mean, std = statistics or self.normalisation(x)
         window = 1, self.patch_size, self.patch_size
         if type(self.proj) is nn.Conv3d and (self.proj.stride, self.proj.padding) != (window, (0, 0, 0)):
@@ -107,8 +92,8 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
                 f"patch_embed.proj has the stride {self.proj.stride} and the padding {self.proj.padding}; patches need "
                 f"to tile the image. Override prepare_tokens to embed them otherwise"
             )
-        rest = self.embeddings(), positions, cls_token
-        keywords: dict[str, Any] = {"mean": mean, "std": std, "patches": patches}
+        planes, rest = Planes(plan.table, plan.starts), (self.embeddings(), positions, extras)
+        keywords: dict[str, Any] = {"mean": mean, "std": std, "patches": plan.chosen}
         if self.untied or not is_plain(self.proj, nn.Conv3d) or self.proj.bias is None:
             return embed_with(self._project, x, planes, *rest, **keywords, patch_size=self.patch_size)
         return patch_embed(x, planes, self.proj.weight[:, 0, 0], self.proj.bias, *rest, **keywords)

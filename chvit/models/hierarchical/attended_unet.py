@@ -1,9 +1,10 @@
 """A U-Net whose coarse skips pass through scale attention and patch attention."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from chvit.models.hierarchical.base import BLOCKS, CNN
 from chvit.models.hierarchical.patches import PatchAttention
 from chvit.models.hierarchical.scale_block import Patches
 from chvit.models.hierarchical.scale_tokens import ScaleTokenizer
@@ -20,39 +21,24 @@ class HierarchicalUNet(UNet):
     the coarsest level. The keywords are those of `UNet` and of `HierarchicalTransformer`.
     """
 
+    takes: ClassVar[dict[str, Any]] = CNN | BLOCKS
+
     def __init__(
         self,
         num_classes: int = 2,
         in_chans: int = 3,
         img_size: ImageSize = 224,
         *,
-        width: int = 32,
-        backbone: str | nn.Module | None = None,
-        pretrained: bool = False,
-        freeze_backbone: bool = False,
-        backbone_options: dict[str, Any] | None = None,
         scales: int = 4,
         embed_dim: int = 384,
         depth: int = 4,
         num_heads: int = 6,
         patch_depth: int | None = None,
         patch_layers: str = "blocks",
-        mlp_ratio: float = 4.0,
-        drop_rate: float = 0.0,
-        attn_drop_rate: float = 0.0,
-        drop_path_rate: float = 0.0,
+        **unet: Any,
     ) -> None:
-        super().__init__(
-            num_classes,
-            in_chans,
-            img_size,
-            width=width,
-            backbone=backbone,
-            pretrained=pretrained,
-            freeze_backbone=freeze_backbone,
-            backbone_options=backbone_options,
-        )
-        self._record(locals(), "pretrained")
+        super().__init__(num_classes, in_chans, img_size, **unet)
+        self._record(locals(), "unet")
         block, patch_depth = self._block_options(), depth if patch_depth is None else patch_depth
         grid, channels = [side // PATCH for side in height_and_width(img_size)], self.channels[2:]
         self.tokenizer = ScaleTokenizer(channels, embed_dim, scales)

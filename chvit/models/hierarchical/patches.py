@@ -11,7 +11,7 @@ from chvit.errors import InputError
 from chvit.models.layers.attention import Attention, call_attention
 from chvit.models.layers.encoder import Encoder
 from chvit.models.layers.fusing import first_weight
-from chvit.models.layers.sequences import Packed, Sequences
+from chvit.models.layers.sequences import Sequences, pack
 
 
 class BareAttention(nn.ModuleList):
@@ -60,9 +60,8 @@ class PatchAttention(nn.Module):
     def forward(self, patches: Tensor, grid: Sequence[int], cls_only: bool = True) -> Tensor:
         """Patches [B, N, D] of a grid of (rows, columns) -> CLS [B, D], or CLS and the patches [B, 1 + N, D]."""
         tokens = torch.cat([self.cls_token.expand(patches.shape[0], -1, -1), patches], 1) + self._positions(grid)
-        images, length, _ = tokens.shape
-        out = self.blocks(tokens.flatten(0, 1), Packed.equal(images, length, tokens.device), self.norm, cls_only)
-        return out if cls_only else out.unflatten(0, (images, length))
+        out = self.blocks(*pack(tokens), self.norm, cls_only)
+        return out if cls_only else out.unflatten(0, tokens.shape[:2])
 
     def _positions(self, grid: Sequence[int]) -> Tensor:
         if tuple(grid) == self.grid:

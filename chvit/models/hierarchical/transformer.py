@@ -10,6 +10,7 @@ from chvit.models.hierarchical.scale_block import Patches
 from chvit.models.hierarchical.scale_tokens import ScaleTokenizer
 from chvit.models.hierarchical.stages import ImageSize
 from chvit.models.layers.encoder import Encoder
+from chvit.models.layers.intake import Placement
 
 
 class HierarchicalTransformer(CnnClassifier):
@@ -33,15 +34,9 @@ class HierarchicalTransformer(CnnClassifier):
         num_heads: int = 12,
         pretrained: bool = False,
         *,
-        freeze_backbone: bool = False,
-        backbone_options: dict[str, Any] | None = None,
-        zoom: int | None = None,
         patch_depth: int | None = None,
         patch_layers: str = "blocks",
-        mlp_ratio: float = 4.0,
-        drop_rate: float = 0.0,
-        attn_drop_rate: float = 0.0,
-        drop_path_rate: float = 0.0,
+        **shared: Any,
     ) -> None:
         super().__init__(locals())
         block, patch_depth = self._block_options(), depth if patch_depth is None else patch_depth
@@ -58,6 +53,6 @@ class HierarchicalTransformer(CnnClassifier):
         first = self.scale_blocks(tokens.flatten(0, 2), patches, self.scale_norm, first_only=True)
         return first.to(tokens.dtype).unflatten(0, tokens.shape[:2])
 
-    def forward_features(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        maps = self.backbone(x)
+    def forward_features(self, x: Tensor, *, plan: Placement | None = None) -> Tensor:  # type: ignore[override]
+        maps = self.backbone(self._mixed(x, plan))
         return self.patch_attention(self.attend_scales(maps), maps[-1].shape[2:])

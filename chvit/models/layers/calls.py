@@ -1,7 +1,8 @@
 """The one parser of a model's call forms: a batch, a list of batches or a list of images, with ids, names or a mask."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from chvit.errors import InputError
-from chvit.sampling import is_traced
+from chvit.sampling import balanced_capacity, drop_channels, is_traced, sample_channels
 from chvit_kernels.patch_embed.layout import selection_fault
 from chvit_kernels.patch_embed.op import RAW_DTYPES
 from chvit_kernels.runtime import debugging
@@ -19,26 +20,38 @@ Images = Tensor | Sequence[Tensor]
 ExtraTokens = Mapping[str, Any] | None
 
 
-class Group(NamedTuple):
-    """B images of one size, with up to m planes each.
+class Selection(NamedTuple):
+    """Which planes count, in B images of one `size` that have up to m planes each.
 
-    `ids` [B, m] are their channels, and bool `keep` [B, m], on the host, marks the planes that count. `pixels` is
-    [B, m, H, W]; or, with `source`, it is [1, K, H, W] and plane (b, i) is `pixels[0, source[b, i]]`.
+    `ids` [B, m] are their channels, and bool `keep` [B, m] is on the host. The pixels are [B, m, H, W]; or, with
+    `source`, they are a stack [1, K, H, W] in which plane (b, i) is number `source[b, i]`.
     """
 
-    pixels: Tensor
     ids: Tensor
     keep: Tensor
+    size: tuple[int, int]
     source: Tensor | None = None
+    capacity: int = 0  # the planes that a packed plan is padded to, so that its shapes do not depend on the draw
     whole: bool = False  # every plane counts
     in_order: bool = False  # plane i is channel i
 
+    @classmethod
+    def stacked(cls, keep: Tensor, side: int, capacity: int = 0, source: Tensor | None = None) -> "Selection":
+        """For a stack of square planes: by default those of bool `keep` [B, C], image by image."""
+        ids = torch.arange(keep.shape[1]).expand(keep.shape)
+        return cls(ids, keep, (side, side), ranks(keep) if source is None else source, capacity, in_order=True)
+
 
 class Call(NamedTuple):
-    """A call's images as groups. `order` gives the caller's number of each image, where the groups changed it."""
+    """A call's images, in `parts` of one size each. A part is its pixels with their `Selection`, or with its plan.
 
-    groups: list[Group]
+    For a list of images, `order` gives the caller's number of each image, and `planes` that of each plane in the parts.
+    """
+
+    parts: list[tuple[Tensor, Any]]
     order: list[int] | None = None
+    planes: list[int] | None = None
+    is_dense: bool = False  # it is one batch, and every plane counts
 
     def merge(self, results: Sequence[Tensor | list[Tensor]]) -> Any:
         """A result for each group, as one tensor in the caller's order; or as a list, where shapes differ."""
@@ -51,24 +64,32 @@ class Call(NamedTuple):
 
 
 class Parser(NamedTuple):
-    """What a model accepts. `draw` chooses among the available planes [B, m] in training; None keeps them all."""
+    """What a model accepts, and how it draws channels. With `static`, no plan's shapes depend on a mask or a draw."""
 
     in_chans: int
     names: list[str] | None
     least_side: int
     like: Tensor | None  # a weight, on whose device the pixels need to be; None for anywhere
-    draw: Callable[[Tensor], Tensor] | None
+    sampling: str | None = None
+    input_drop: float = 0.0
+    generator: torch.Generator | None = None
+    static: bool = False
 
     def parse(self, x: Any, extra_tokens: ExtraTokens = None, channels: Any = None, mask: Any = None) -> Call:
-        channels = _given_channels(extra_tokens, channels)
+        channels = given_channels(extra_tokens, channels)
         if not isinstance(x, list | tuple):
-            return Call([self._batch(x, channels, mask)])
+            selection = self._batch(x, channels, mask, alone=True)
+            return Call([(x, selection)], is_dense=selection.whole)
         if not x:
             like = torch.empty(0) if self.like is None else self.like
             return self.parse(like.new_empty(0, self.in_chans, self.least_side, self.least_side))
         if isinstance(x[0], Tensor) and x[0].dim() == 4:
-            return Call([self._batch(batch, channels, mask) for batch in x])
+            return Call([(batch, self._batch(batch, channels, mask, alone=False)) for batch in x])
         return self._list(x, channels, mask)
+
+    def draw(self, available: Tensor) -> Tensor:
+        keep = sample_channels(available, self.sampling, self.generator) if self.sampling else available
+        return drop_channels(keep, self.input_drop) if self.input_drop else keep
 
     def check(self, x: Any, rank: int = 4, name: str = "x") -> None:
         check_images(x, rank, self.least_side, name)
@@ -77,12 +98,19 @@ class Parser(NamedTuple):
         if not x.is_floating_point() and x.dtype not in RAW_DTYPES:
             raise InputError(f"{name} is {x.dtype}; it needs floating-point, uint8 or uint16 pixels")
 
-    def _batch(self, x: Tensor, channels: Any, mask: Any) -> Group:
+    def _batch(self, x: Tensor, channels: Any, mask: Any, alone: bool) -> Selection:
+        """A batch that is not `alone` in its call gets no padding, which would lie between it and the next."""
         self.check(x)
-        images, planes = x.shape[:2]
+        images, planes, height, width = x.shape
         ids = _channel_ids(channels, images, planes, self.in_chans, self.names)
         keep = self._kept(available_planes(mask, images, planes), None if channels is None and mask is None else ids)
-        return Group(x, ids, keep, whole=mask is None and self.draw is None, in_order=channels is None)
+        steady = mask is None and self.sampling is None
+        whole = steady and not self.input_drop
+        if alone and self.sampling == "balanced":
+            capacity = balanced_capacity(images, planes, mask is None)
+        else:
+            capacity = images * planes if whole or (alone and (steady or self.static)) else 0
+        return Selection(ids, keep, (height, width), None, capacity, whole, in_order=channels is None)
 
     def _list(self, images: Sequence[Tensor], channels: Any, mask: Any) -> Call:
         """One draw covers the whole list, and only the planes that it keeps are copied."""
@@ -93,14 +121,17 @@ class Parser(NamedTuple):
             ids.append(_channel_ids(own_ids, 1, len(image), self.in_chans, self.names, name)[0].cpu())
             own_mask = None if own_mask is None else torch.as_tensor(own_mask)[None]
             available.append(available_planes(own_mask, 1, len(image))[0])
-            by_size[image.shape[1:], image.dtype].append(index)
+            by_size[(image.shape[1], image.shape[2]), image.dtype].append(index)
         all_ids = pad_sequence(ids, batch_first=True)
-        keep, groups = self._kept(pad_sequence(available, batch_first=True), all_ids), []
-        for members in by_size.values():
+        keep = self._kept(pad_sequence(available, batch_first=True), all_ids)
+        first_planes, parts, numbers = [0, *accumulate(map(len, images))], [], []
+        for (size, _), members in by_size.items():
             kept = keep[members]
-            pixels = torch.stack([images[members[image]][plane] for image, plane in kept.nonzero().tolist()])
-            groups.append(Group(pixels[None], all_ids[members], kept, ranks(kept)))
-        return Call(groups, [index for members in by_size.values() for index in members])
+            copied = [(members[image], plane) for image, plane in kept.nonzero().tolist()]
+            pixels = torch.stack([images[image][plane] for image, plane in copied])
+            parts.append((pixels[None], Selection(all_ids[members], kept, size, ranks(kept))))
+            numbers += [first_planes[image] + plane for image, plane in copied]
+        return Call(parts, [index for members in by_size.values() for index in members], numbers)
 
     def _kept(self, available: Tensor, ids: Tensor | None) -> Tensor:
         """Ids are checked before the draw, so that a bad one is an error at once and not only when it is drawn. None
@@ -108,7 +139,7 @@ class Parser(NamedTuple):
         if ids is not None and not is_traced() and (ids.is_cpu or debugging()):  # noqa: SIM102
             if fault := selection_fault(available.numpy(), ids.cpu().numpy(), self.in_chans):
                 raise InputError(fault)
-        return available if self.draw is None else self.draw(available)
+        return self.draw(available)
 
 
 def ranks(keep: Tensor) -> Tensor:
@@ -125,7 +156,7 @@ def _per_image(value: Any, count: int, name: str) -> Sequence[Any]:
     return value
 
 
-def _given_channels(extra_tokens: Mapping[str, Any] | None, channels: Any) -> Any:
+def given_channels(extra_tokens: Mapping[str, Any] | None, channels: Any) -> Any:
     """The ids from the official argument or from ours."""
     if extra_tokens is not None and not isinstance(extra_tokens, Mapping):
         got = type(extra_tokens).__name__

@@ -96,10 +96,12 @@ class Encoder(nn.ModuleList):
         wide = torch.promote_types(tokens.dtype, torch.float32)
         narrow = self.bfloat16_stream and autocast_dtype(tokens) == torch.bfloat16
         stream = tokens.to(torch.bfloat16 if narrow else wide)
-        if drop_path is None and (rates := self.drop_path_rates()):
+        if drop_path is not None:
+            if drop_path.shape != (shape := (sequences.images, 2 * len(self))):
+                raise InputError(f"drop_path has shape {list(drop_path.shape)}; it needs {list(shape)}, two per block")
+            drop_path = sequences.by_sequence(drop_path)
+        elif rates := self.drop_path_rates():
             drop_path = draw_drop_path(rates, sequences.images, stream.device)
-        if drop_path is not None and drop_path.shape != (shape := (sequences.images, 2 * len(self))):
-            raise InputError(f"drop_path has shape {list(drop_path.shape)}; it needs {list(shape)}, two for each block")
         factors = None if drop_path is None else drop_path.to(wide).T[:, sequences.image_of_row(stream)]
         done, normed, stream = self._run_plain(stream, sequences, norm, count, first_only, factors)
         if done == len(self):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from chvit.errors import InputError
-from chvit.models.layers.calls import Group
+from chvit.models.layers.calls import Selection
 from chvit_kernels.patch_embed.op import RAW_DTYPES
 from chvit_kernels.runtime import to_device
 
@@ -32,12 +32,6 @@ class Sampler(nn.Module):
     def sampling(self) -> str | None:
         """The mode in force: none outside training."""
         return self.hcs if self.training else None
-
-
-def drop_channels(keep: Tensor, rate: float) -> Tensor:
-    """Drop each kept channel with probability `rate`. An image that would lose them all keeps one, at random."""
-    scores = torch.rand(keep.shape, device=keep.device).masked_fill(~keep, -1)
-    return keep & ((scores >= rate) | (scores == scores.amax(1, keepdim=True)))
 
 
 class Normaliser(nn.Module):
@@ -94,31 +88,32 @@ def _statistics(mean: Sequence[float] | None, std: Sequence[float] | None, chann
 
 
 class Placement(NamedTuple):
-    """Planes [K, H, W] as a dense batch: channel c of image b is plane `source[b, c]`, if bool `keep[b, c]`."""
+    """The plan of a model that takes a dense batch [B, C, H, W].
 
-    source: Tensor
-    keep: Tensor
+    Channel c of image b is plane `source[b, c]` of the pixels, and counts where bool `keep[b, c]`. Without `source` the
+    pixels are that batch already, and without `keep` every channel counts.
+    """
 
-    def to(self, device: torch.device) -> "Placement":
-        return Placement(to_device(self.source, device), to_device(self.keep, device))
+    source: Tensor | None
+    keep: Tensor | None
 
-    def gather(self, planes: Tensor) -> Tensor:
+    @classmethod
+    def of(cls, selection: Selection, channels: int, device: torch.device) -> "Placement":
+        """Its `keep` is still on the host."""
+        ids, keep, source = selection.ids, selection.keep, selection.source
+        if selection.in_order:
+            return cls(None if source is None else to_device(source, device), None if selection.whole else keep)
+        holds = keep[:, None] & (ids.cpu()[:, None] == torch.arange(channels, device="cpu")[:, None])
+        source = torch.arange(keep.numel(), device="cpu").view_as(keep) if source is None else source
+        return cls(to_device(source.gather(1, holds.int().argmax(2)), device), holds.any(2))
+
+    def gather(self, pixels: Tensor) -> Tensor:
         """[B, C, H, W]. An absent channel holds some other plane."""
-        if planes.dtype == torch.uint16:  # PyTorch cannot index it on every device.
-            return self.gather(planes.view(torch.int16)).view(torch.uint16)
-        return planes.index_select(0, self.source.flatten()).unflatten(0, self.source.shape)
-
-
-def place(group: Group, channels: int) -> tuple[Tensor, Tensor | None]:
-    """The group as a dense batch [B, C, H, W], and bool [B, C] on the host of the channels in it; None for all."""
-    if group.in_order:
-        return group.pixels, None if group.whole else group.keep
-    holds = group.keep[:, None] & (group.ids.cpu()[:, None] == torch.arange(channels, device="cpu")[:, None])
-    source = (
-        torch.arange(group.keep.numel(), device="cpu").view_as(group.keep) if group.source is None else group.source
-    )
-    placement = Placement(source.gather(1, holds.int().argmax(2)), holds.any(2))
-    return placement.to(group.pixels.device).gather(group.pixels.flatten(0, 1)), placement.keep
+        if self.source is None:
+            return pixels
+        if pixels.dtype == torch.uint16:  # PyTorch cannot index it on every device.
+            return self.gather(pixels.view(torch.int16)).view(torch.uint16)
+        return pixels.flatten(0, 1).index_select(0, self.source.flatten()).unflatten(0, self.source.shape)
 
 
 def rescale(x: Tensor, keep: Tensor | None) -> Tensor:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from chvit.errors import InputError
+from chvit.models.layers.calls import Selection
+from chvit.models.layers.sequences import Axial, Packed
 from chvit.sampling import is_traced
 from chvit_kernels.backends import current_backend
 from chvit_kernels.patch_embed import layout
@@ -35,49 +37,55 @@ class Plan(NamedTuple):
     def chosen(self) -> Tensor | None:
         return self.patches if self.patches.dim() == 2 else None
 
+    def first_rows(self, length: int, extra: int) -> Tensor:
+        """Where the `length` tokens of each row of the table begin, if `extra` rows open a sequence: int64 [K]."""
+        before = torch.arange(self.table.shape[0], device=self.table.device)
+        return before * length + (self.table[:, layout.SEQUENCE] + 1) * extra
 
-class Form(NamedTuple):
-    """What a plan needs to know of the model and of the images' size."""
+    def sequences(self, length: int, extra: int, most_planes: int, axial: bool) -> Packed:
+        planes = Axial.equal(self.sequence_of.shape[0], length, extra, self.table.device) if axial else None
+        return Packed(self.cu_seqlens, self.cu_seqlens_host, extra + most_planes * length, self.sequence_of, planes)
+
+
+class Planner(NamedTuple):
+    """What a plan needs to know of its model."""
 
     channels: int
-    patches: int  # In a plane
-    extra: int = 1  # The rows that open a sequence: CLS and the memory tokens
+    patch_size: int
+    device: torch.device
+    extra: int = 1  # the rows that open a sequence: CLS and the memory tokens
     axial: bool = False
 
+    def plan(self, selection: Selection, patches: Tensor | None = None) -> Plan:
+        """`patches` holds those that each plane keeps: [B, m, V], or [K, V] for a stack."""
+        ids, keep, (height, width), source, capacity = selection[:5]
+        count, device = (height // self.patch_size) * (width // self.patch_size), self.device
+        if patches is not None:
+            _check_patches(patches, keep.shape if source is None else (None,), count)
+            patches = patches if source is None else patches[None]
+        if source is None and plans_in_graph():
+            chosen = None if patches is None else patches.to(device)
+            return _plan_in_graph(keep.to(device), ids.to(device), chosen, count, self.extra)
+        sizes = self.channels, count, self.extra, self.axial, capacity, device
+        return Plan(*(_plan_op if is_traced() else _plan)(keep, ids, source, patches, *sizes))
 
-def make_plan(
-    keep: Tensor,
-    ids: Tensor,
-    source: Tensor | None,
-    form: Form,
-    capacity: int,
-    device: torch.device,
-    chosen: Tensor | None = None,
-) -> Plan:
-    """Plan the planes of a `Group`. A `capacity` above 0 pads to that many planes.
-
-    `chosen` holds the patches that each plane keeps: [B, m, V], or [1, K, V] with `source`, as the pixels lie.
-    """
-    if source is None and plans_in_graph():
-        return _plan_in_graph(keep.to(device), ids.to(device), None if chosen is None else chosen.to(device), form)
-    return Plan(*(_plan_op if is_traced() else _plan)(keep, ids, source, chosen, *form, capacity, device))
-
-
-def whole_plan(images: int, form: Form, device: torch.device) -> Plan:
-    """The plan of a batch with all channels in order, as in most inference. It is shared, so nobody may change it."""
-    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
-    return _whole_plan(images, form, device, stream)
+    def shared_plan(self, selection: Selection, patches: Tensor | None = None) -> Plan:
+        """`plan`, kept for later calls where a batch has all channels in order, as in most inference."""
+        if not (selection.whole and selection.in_order) or patches is not None or is_traced() or capturing():
+            return self.plan(selection, patches)
+        stream = torch.cuda.current_stream(self.device).cuda_stream if self.device.type == "cuda" else None
+        return _whole_plan(self, len(selection.keep), selection.size, stream)
 
 
 @functools.lru_cache(maxsize=16)
-def _whole_plan(images: int, form: Form, device: torch.device, stream: int | None) -> Plan:
+def _whole_plan(planner: Planner, images: int, size: tuple[int, int], stream: int | None) -> Plan:
     """Only the `stream` that copies it to the device is sure to find it there."""
     with torch.inference_mode(False):  # A training step may find it in the cache.
-        keep = torch.ones(images, form.channels, dtype=torch.bool, device="cpu")
-        return make_plan(keep, torch.arange(form.channels, device="cpu").expand_as(keep), None, form, 0, device)
+        keep = torch.ones(images, planner.channels, dtype=torch.bool, device="cpu")
+        return planner.plan(Selection(torch.arange(planner.channels, device="cpu").expand_as(keep), keep, size))
 
 
-def check_patches(patches: Any, planes: tuple[int | None, ...], count: int) -> Tensor:
+def _check_patches(patches: Any, planes: tuple[int | None, ...], count: int) -> None:
     """Hold `patches` to the shape [*planes, V], where None is any size, for planes of `count` patches."""
     shape = ", ".join("planes" if size is None else str(size) for size in planes)
     needed = f"it needs integers [{shape}, V]: the numbers of 1 to {count} patches for each plane"
@@ -87,14 +95,13 @@ def check_patches(patches: Any, planes: tuple[int | None, ...], count: int) -> T
     fits = fits and all(size is None or size == own for size, own in zip(planes, patches.shape, strict=False))
     if patches.is_floating_point() or patches.dtype == torch.bool or not fits:
         raise InputError(f"patches is {patches.dtype} {list(patches.shape)}; {needed}")
-    return patches
 
 
 def plans_in_graph() -> bool:
     return is_traced() and current_backend() == "reference"
 
 
-def _plan_in_graph(keep: Tensor, ids: Tensor, chosen: Tensor | None, form: Form) -> Plan:
+def _plan_in_graph(keep: Tensor, ids: Tensor, chosen: Tensor | None, count: int, extra: int) -> Plan:
     """The layout in standard operators, for export and `torch.func`: in order, and padded to all planes."""
     (images, planes), device = keep.shape, keep.device
     image, plane = torch.arange(images, device=device), torch.arange(planes, device=device)
@@ -108,8 +115,8 @@ def _plan_in_graph(keep: Tensor, ids: Tensor, chosen: Tensor | None, form: Form)
         keep, starts[:-1, None] + so_far, starts[-1] + (~keep).long().flatten().cumsum(0).view_as(keep)
     )
     table = torch.zeros_like(rows).index_put((places.flatten() - 1,), rows)
-    per_plane = form.patches if chosen is None else chosen.shape[2]
-    cu_seqlens = (starts * per_plane + torch.arange(images + 1, device=device) * form.extra).int()
+    per_plane = count if chosen is None else chosen.shape[2]
+    cu_seqlens = (starts * per_plane + torch.arange(images + 1, device=device) * extra).int()
     patches = table.new_zeros(0) if chosen is None else chosen[table[:, layout.IMAGE], table[:, layout.PLANE]]
     return Plan(table.int(), starts.int(), cu_seqlens, image, cu_seqlens.cpu(), patches.int())
 

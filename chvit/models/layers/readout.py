@@ -25,6 +25,13 @@ class PatchTokens(NamedTuple):
     channel: Tensor
     plane: Tensor
 
+    @classmethod
+    def read(cls, features: Tensor, rows: Tensor, length: int, first_rows: Tensor, *whose: Tensor) -> "PatchTokens":
+        """From the packed `rows`, in which each plane has `length` of them. `whose` are the last three fields."""
+        at = first_rows[:, None] + torch.arange(length, device=rows.device)
+        tokens = rows.index_select(0, at.flatten()).unflatten(0, at.shape)
+        return cls(features, tokens.masked_fill((whose[0] == features.shape[0])[:, None, None], 0), *whose)
+
     def mean_over_channels(self) -> Tensor:
         """[B, V, D]: the mean of each image's planes."""
         images, wide = self.features.shape[0], torch.promote_types(self.tokens.dtype, torch.float32)
@@ -32,22 +39,6 @@ class PatchTokens(NamedTuple):
         sums = sums.index_add(0, self.image, self.tokens.to(wide))
         counts = self.image.new_zeros(images + 1).index_add(0, self.image, torch.ones_like(self.image))
         return (sums[:images] / counts[:images, None, None]).to(self.tokens.dtype)
-
-
-class PlaneRows(NamedTuple):
-    """Where the planes of `PatchTokens` lie in the packed rows: `length` rows from each `first_row` [K] on."""
-
-    length: int
-    first_row: Tensor
-    image: Tensor
-    channel: Tensor
-    plane: Tensor
-
-    def read(self, features: Tensor, rows: Tensor) -> PatchTokens:
-        at = self.first_row[:, None] + torch.arange(self.length, device=rows.device)
-        tokens = rows.index_select(0, at.flatten()).unflatten(0, at.shape)
-        tokens = tokens.masked_fill((self.image == features.shape[0])[:, None, None], 0)
-        return PatchTokens(features, tokens, self.image, self.channel, self.plane)
 
 
 class GatedPool(nn.Module):

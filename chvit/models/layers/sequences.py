@@ -27,6 +27,9 @@ class Sequences(Protocol):
     def image_of_row(self, rows: Tensor) -> Tensor:
         """For rows [T, ...], the image of each: int64 [T]. Drop-path is drawn per image."""
 
+    def by_sequence(self, by_image: Tensor) -> Tensor:
+        """[images, ...] in the caller's order, as `image_of_row` numbers them."""
+
     def first(self, rows: Tensor) -> Tensor:
         """The first row of each sequence: [T, ...] -> [B, ...]."""
 
@@ -61,18 +64,32 @@ class Axial(NamedTuple):
 class Packed(NamedTuple):
     """One sequence per image, of any lengths, end to end. Rows past the last are padding.
 
-    With `axial`, a patch token attends only to the extra rows, to its plane and to its patch in the other planes.
+    Image i is sequence `sequence_of[i]`. That is None for a dense batch, whose rows are [B, L, D] flattened. With
+    `axial`, a patch token attends only to the extra rows, to its plane and to its patch in the other planes.
     """
 
     cu_seqlens: Tensor
     cu_seqlens_host: Tensor
     max_seqlen: int
+    sequence_of: Tensor | None = None
     axial: Axial | None = None
 
     @classmethod
     def equal(cls, images: int, length: int, device: torch.device) -> "Packed":
         on_device, on_host = (torch.arange(images + 1, dtype=torch.int32, device=at) * length for at in (device, "cpu"))
         return cls(on_device, on_host, length)
+
+    def by_image(self, by_sequence: Tensor) -> Tensor:
+        return by_sequence if self.sequence_of is None else by_sequence.index_select(0, self.sequence_of)
+
+    def by_sequence(self, by_image: Tensor) -> Tensor:
+        if self.sequence_of is None:
+            return by_image
+        return torch.zeros_like(by_image).index_copy(0, self.sequence_of, by_image)
+
+    def numbers(self) -> Tensor:
+        """The sequence of each image: int64 [B]."""
+        return self.by_image(torch.arange(self.images, device=self.cu_seqlens.device))
 
     @property
     def images(self) -> int:
@@ -121,57 +138,42 @@ class Packed(NamedTuple):
             found.append((own[None], sees(place[:, None], place, patches, self.axial.extra)))
         return found
 
-
-class Tokens(NamedTuple):
-    """Packed tokens [T, D] and their sequences. Image i is sequence `sequence_of[i]`."""
-
-    rows: Tensor
-    sequences: Packed
-    sequence_of: Tensor
-    is_dense: bool = False  # known to be [B, L, D] flattened, without reading the lengths
-
-    @classmethod
-    def dense(cls, tokens: Tensor) -> "Tokens":
-        """From [B, L, D]."""
-        images, length, _ = tokens.shape
-        sequences = Packed.equal(images, length, tokens.device)
-        return cls(tokens.flatten(0, 1), sequences, torch.arange(images, device=tokens.device), is_dense=True)
-
-    @classmethod
-    def join(cls, parts: Sequence["Tokens"], order: Sequence[int] | None = None, padded: bool = False) -> "Tokens":
-        """Parts end to end. `order` numbers their images, where they are not in order.
-
-        With `padded`, parts may end in padding, and all of it is moved to the end.
-        """
-        if len(parts) == 1 and order is None:
-            return parts[0]
-        rows, (edges, host_edges, _, axial), sequence_of, _ = parts[0]
-        for part in parts[1:]:
-            before, rows = rows.shape[0], torch.cat([rows, part.rows])
-            if padded:
-                at = torch.arange(rows.shape[0], device=rows.device)
-                shifted = (at + (before - edges[-1])).clamp(max=rows.shape[0] - 1)
-                rows = rows.index_select(0, torch.where(at < edges[-1], at, shifted))
-            sequence_of = torch.cat([sequence_of, part.sequence_of + sequence_of.shape[0]])
-            edges = torch.cat([edges, part.sequences.cu_seqlens[1:] + edges[-1]])
-            host_edges = torch.cat([host_edges, part.sequences.cu_seqlens_host[1:] + host_edges[-1]])
-            if axial is not None and part.sequences.axial is not None:
-                axial = axial.then(part.sequences.axial)
-        if order is not None:
-            sequence_of = sequence_of[to_device(torch.tensor(order, device="cpu").argsort(), rows.device)]
-        return cls(
-            rows, Packed(edges, host_edges, max(part.sequences.max_seqlen for part in parts), axial), sequence_of
-        )
-
-    def by_sequence(self, by_image: Tensor) -> Tensor:
-        """[B, ...] in the order of the images, as [B, ...] in that of their sequences."""
-        return torch.zeros_like(by_image).index_copy(0, self.sequence_of, by_image)
-
     def unpack(self, rows: Tensor) -> Tensor | list[Tensor]:
         """[T, D] as [B, L, D]; or, where lengths differ, as a list of [L, D]."""
-        if self.is_dense:
-            return rows.unflatten(0, (self.sequences.images, self.sequences.max_seqlen))
-        batches = self.sequences.batches(rows)
+        if self.sequence_of is None:
+            return rows.unflatten(0, (self.images, self.max_seqlen))
+        batches = self.batches(rows)
         if len(batches) == 1:
-            return batches[0].index_select(0, self.sequence_of)
+            return self.by_image(batches[0])
         return [batches[sequence][0] for sequence in self.sequence_of.tolist()]
+
+
+def pack(tokens: Tensor) -> tuple[Tensor, Packed]:
+    """[B, L, D] as rows [T, D] and their sequences."""
+    return tokens.flatten(0, 1), Packed.equal(tokens.shape[0], tokens.shape[1], tokens.device)
+
+
+def join(
+    parts: Sequence[tuple[Tensor, Packed]], order: Sequence[int] | None = None, padded: bool = False
+) -> tuple[Tensor, Packed]:
+    """Rows with their sequences, end to end. `order` numbers their images, where they are not in order.
+
+    With `padded`, parts may end in padding, and all of it is moved to the end.
+    """
+    if len(parts) == 1 and order is None:
+        return parts[0]
+    (rows, (edges, host_edges, _, _, axial)), sequence_of = parts[0], parts[0][1].numbers()
+    for more, sequences in parts[1:]:
+        before, rows = rows.shape[0], torch.cat([rows, more])
+        if padded:
+            at = torch.arange(rows.shape[0], device=rows.device)
+            shifted = (at + (before - edges[-1])).clamp(max=rows.shape[0] - 1)
+            rows = rows.index_select(0, torch.where(at < edges[-1], at, shifted))
+        sequence_of = torch.cat([sequence_of, sequences.numbers() + sequence_of.shape[0]])
+        edges = torch.cat([edges, sequences.cu_seqlens[1:] + edges[-1]])
+        host_edges = torch.cat([host_edges, sequences.cu_seqlens_host[1:] + host_edges[-1]])
+        if axial is not None and sequences.axial is not None:
+            axial = axial.then(sequences.axial)
+    if order is not None:
+        sequence_of = sequence_of[to_device(torch.tensor(order, device="cpu").argsort(), rows.device)]
+    return rows, Packed(edges, host_edges, max(own.max_seqlen for _, own in parts), sequence_of, axial)

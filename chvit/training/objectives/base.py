@@ -3,12 +3,17 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from chvit.data.batch import Batch
+from chvit.data.augment import floats
+from chvit.data.batch import Batch, uniform
+from chvit.data.pipeline import Pipeline
+from chvit.models.base import Backbone
 from chvit.runs.schedules import Progress
-from chvit.training.feed import Feed
+
+_DROP_PATH_STREAM = 1 << 20  # clear of the streams of augmented views
 
 
 class Objective(nn.Module):
@@ -16,14 +21,14 @@ class Objective(nn.Module):
     a buffer. Every parameter that requires a gradient must get one in every `forward`, as DDP demands.
     """
 
-    feed = Feed()
+    pipeline: Pipeline
     untraceable: str | None = None  # why `forward` can be neither compiled nor captured
     metric: str | None = None  # the validation score that picks the best model: the highest, or the lowest "loss"
     reads_undrawn = False  # its batches hold the planes that sampling has left out, too
     picture: str | None = None  # the name of the file that `draw` writes
 
-    def prepare(self, batch: Batch, progress: Progress) -> Any:
-        """The host's work, such as random draws and the layout, as nested tuples of tensors for `forward`."""
+    def prepare(self, batch: Batch, progress: Progress | None = None) -> Any:
+        """The host's work, such as random draws and the plan, as nested tuples of tensors for `forward`."""
         raise NotImplementedError
 
     def forward(self, inputs: Any) -> dict[str, Tensor]:
@@ -51,8 +56,30 @@ class Objective(nn.Module):
 
     def tally(self, batch: Batch) -> Tensor:
         """float64 counts for a validation batch, which the loop adds up over batches and ranks."""
-        return torch.zeros(0, dtype=torch.float64)
+        loss = self(self.prepare(batch))["loss"].double()
+        return len(batch) * torch.stack([torch.ones_like(loss), loss])
 
     def scores(self, tally: Tensor) -> dict[str, float]:
         """The validation metrics, from the sum of all tallies. "baseline" is the `metric` of a constant answer."""
-        return {}
+        return {"loss": float(tally[1] / tally[0])}
+
+
+def drop_path_factors(backbone: Backbone, seeds: np.ndarray) -> Tensor | None:
+    """[B, R], drawn from each image's own seed, so that a step does not depend on how its batch is shared out."""
+    if not len(rates := np.array(backbone.drop_path_rates())):
+        return None
+    factors = []
+    for branch, own in enumerate(np.split(rates, backbone.in_chans if backbone.reads == "branches" else 1)):
+        draws = np.ones((len(seeds), len(own)))
+        draws[:, own > 0] = uniform(seeds + np.uint64(branch), _DROP_PATH_STREAM, int((own > 0).sum()))
+        factors.append((draws >= own) / (1 - own))
+    return floats(np.concatenate(factors, 1), backbone.weight_device)
+
+
+def count_tokens(backbone: Backbone, keep: Tensor, side: int) -> int:
+    """The tokens that the encoder gets for these images; 0 for a model that is built on a CNN."""
+    if backbone.patch_size is None:
+        return 0
+    images, planes, patches = len(keep), int(keep.sum()), (side // backbone.patch_size) ** 2
+    counts = {"tokens": images + planes * patches, "branches": planes * (1 + patches), "mixed": images * (1 + patches)}
+    return counts[backbone.reads]

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from chvit.data.augment import floats
-from chvit.data.batch import Batch, PlaneGroup
+from chvit.data.batch import Batch
+from chvit.data.pipeline import Pipeline, Prepared
 from chvit.models.layers.encoder import init_linear
 from chvit.runs.schedules import Progress, cosine
-from chvit.trained.model import Layout, TrainedModel
-from chvit.training.feed import Feed, count_tokens
-from chvit.training.objectives.base import Objective
+from chvit.trained.model import RunPlan, TrainedModel
+from chvit.training.objectives.base import Objective, count_tokens
 from chvit.training.objectives.multicrop import GLOBAL_CROPS, Crop, MultiCrop, crop_features
 
 _STUDENT_TEMPERATURE = 0.1
@@ -63,10 +63,10 @@ class TeacherSchedule:
 
 
 class Inputs(NamedTuple):
-    planes: PlaneGroup
+    batch: Prepared
     crops: list[Crop]
-    layouts: list[Layout]
-    teacher_layout: Layout
+    plans: list[RunPlan]
+    teacher_plan: RunPlan
     drop_path: Tensor | None
     temperature: Tensor
 
@@ -83,7 +83,7 @@ class Dino(Objective):
         crop: MultiCrop,
         schedule: TeacherSchedule,
         freeze_epochs: float,
-        feed: Feed,
+        pipeline: Pipeline,
     ) -> None:
         super().__init__()
         self.student, self.student_head = model, head
@@ -92,7 +92,7 @@ class Dino(Objective):
         self.crop, self.schedule, self.freeze_epochs = crop, schedule, freeze_epochs
         self.register_buffer("centre", torch.zeros(len(head.prototypes)))
         self._temperature = schedule.start_temperature
-        self.feed, self.untraceable = feed, model.backbone.untraceable
+        self.pipeline, self.untraceable = pipeline, model.backbone.untraceable
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -101,34 +101,30 @@ class Dino(Objective):
 
     def tokens(self, batch: Batch) -> int:
         groups = self.crop.groups(self.student.framing.img_size)
-        return sum(len(views) * count_tokens(self.student, batch.keep, size) for views, size in groups)
+        return sum(len(views) * count_tokens(self.student.backbone, batch.keep, size) for views, size in groups)
 
-    def prepare(self, batch: Batch, progress: Progress) -> Inputs:
-        self._temperature = self.schedule.temperature_at(progress)
-        return self._inputs(batch, self.feed)
-
-    def _inputs(self, batch: Batch, feed: Feed) -> Inputs:
-        planes = feed.planes(self.student, batch)
+    def prepare(self, batch: Batch, progress: Progress | None = None) -> Inputs:
+        if progress is not None:
+            self._temperature = self.schedule.temperature_at(progress)
+        prepared = self.pipeline.prepare(batch, self.training)
+        planes = len(prepared.planes.pixels)
         return Inputs(
-            planes,
+            prepared,
             self.crop.draw(batch.seeds, batch.keep.shape[1], batch.device),
-            self.crop.lay_out(self.student, batch.keep, len(planes.pixels)),
-            # The teacher has a layout of its own, since the student's may lack channels that input dropout took.
-            replace(self.crop, local_crops=0).lay_out(self.teacher, batch.keep, len(planes.pixels))[0],
+            self.crop.plans(self.student, batch.keep, planes),
+            # The teacher has a plan of its own, since the student's may lack channels that input dropout took.
+            replace(self.crop, local_crops=0).plans(self.teacher, batch.keep, planes)[0],
             self.crop.drop_path(self.student, batch.seeds),
             floats(self._temperature, batch.device),
         )
 
     def forward(self, inputs: Inputs) -> dict[str, Tensor]:
-        return self._distil(inputs, self.feed)
-
-    def _distil(self, inputs: Inputs, feed: Feed) -> dict[str, Tensor]:
         with torch.no_grad():
-            planes = feed.normalised(self.student, inputs.planes)
-            stacks = self.crop.apply(inputs.crops, planes, inputs.planes.slots, self.student.framing.img_size)
-            cosines = self.teacher_head(crop_features(self.teacher, stacks[:1], [inputs.teacher_layout]))
+            planes = self.pipeline(inputs.batch)[0][0]
+            stacks = self.crop.apply(inputs.crops, planes, inputs.batch.planes.slots, self.pipeline.size)
+            cosines = self.teacher_head(crop_features(self.teacher, stacks[:1], [inputs.teacher_plan]))
             targets = ((cosines - self.centre) / inputs.temperature).softmax(1).unflatten(0, (GLOBAL_CROPS, -1))
-        student = self.student_head(crop_features(self.student, stacks, inputs.layouts, inputs.drop_path))
+        student = self.student_head(crop_features(self.student, stacks, inputs.plans, inputs.drop_path))
         log_student = (student / _STUDENT_TEMPERATURE).log_softmax(1).unflatten(0, (len(inputs.crops), -1))
         entropy = torch.special.entr(targets).sum(2).mean()
         return {"loss": cross_view_loss(targets, log_student), "teacher_entropy": entropy, "cosines": cosines.mean(0)}
@@ -145,13 +141,6 @@ class Dino(Objective):
         self.centre.lerp_(mean, 1 - _CENTRE_MOMENTUM)
         teacher, student = _floats(self.teacher, self.teacher_head), _floats(self.student, self.student_head)
         torch._foreach_lerp_(teacher, student, 1 - self.schedule.momentum_at(progress))
-
-    def tally(self, batch: Batch) -> Tensor:
-        loss = self._distil(self._inputs(batch, Feed()), Feed())["loss"].double()
-        return len(batch) * torch.stack([torch.ones_like(loss), loss])
-
-    def scores(self, tally: Tensor) -> dict[str, float]:
-        return {"loss": float(tally[1] / tally[0])}
 
     def save(self, path: Path) -> None:
         self.teacher.save(path)

@@ -7,36 +7,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chvit.data.augment import Augmentation, View
-from chvit.data.batch import Batch, Drawn, PlaneGroup, uniform
+from chvit.data.batch import Batch, Drawn, uniform
+from chvit.data.pipeline import Pipeline, Prepared
 from chvit.errors import InputError
-from chvit.models.decoder import Decoder, Places
-from chvit.models.layers.calls import ranks
+from chvit.models.decoder import Decoder
+from chvit.models.layers.calls import Selection, ranks
+from chvit.models.layers.plan import Plan, Planner
 from chvit.runs import report
 from chvit.runs.schedules import Progress
-from chvit.trained.model import Layout, TrainedModel
+from chvit.trained.model import RunPlan, TrainedModel
 from chvit.training.config import RunConfig
-from chvit.training.feed import Feed, drop_path_factors, validation_logits
-from chvit.training.objectives.base import Objective
-from chvit.training.objectives.criteria import Criterion
+from chvit.training.objectives.base import Objective, drop_path_factors
+from chvit.training.objectives.criterion import Criterion
+from chvit.training.objectives.supervised import Supervised
 from chvit_kernels.runtime import to_device
 
 _FOURIER_WEIGHT = 0.01
 _PATCH_STREAM = 1 << 21  # clear of the streams of augmented views and of drop-path
-_STILL = Augmentation("none", "none", (1, 1), 0)
 _DRAWN_CHANNELS = 8
 
 
 class Inputs(NamedTuple):
-    """`weights` [K, N] is each patch's share of the loss: 0 for one that the encoder sees, and for padding."""
+    """The encoder's `plan` holds the `visible` patches [K, V] of the drawn planes, and the decoder's holds everything.
 
-    planes: PlaneGroup
-    view: View
-    layout: Layout
-    places: Places
+    `weights` [K, N] is each patch's share of the loss: 0 for one that the encoder sees, and for padding.
+    """
+
+    batch: Prepared
+    plan: RunPlan
+    decoder_plan: Plan
+    visible: Tensor
     weights: Tensor
     drop_path: Tensor | None
-    targets: Tensor | None
 
 
 def visible_patches(seeds: np.ndarray, channels: np.ndarray, patches: int, count: int) -> np.ndarray:
@@ -68,8 +70,7 @@ class Masked(Objective):
     def __init__(
         self,
         model: TrainedModel,
-        feed: Feed,
-        augment: Augmentation,
+        pipeline: Pipeline,
         config: RunConfig,
         hidden: float,
         criterion: Criterion | None = None,
@@ -77,9 +78,8 @@ class Masked(Objective):
     ) -> None:
         super().__init__()
         backbone, self.size = model.backbone, model.backbone.patch_size or 1
-        self.model, self.feed, self.augment = model, feed, augment
-        self.criterion, self.label_weight = criterion, label_weight
-        self.untraceable, self.metric = backbone.untraceable, "loss" if criterion is None else criterion.metric
+        self.model, self.pipeline, self.criterion, self.label_weight = model, pipeline, criterion, label_weight
+        self.untraceable, self.metric = backbone.untraceable, "loss" if criterion is None else model.task.metric
         self.patches = (model.framing.img_size // self.size) ** 2
         self.visible = max(1, int((1 - hidden) * self.patches + 1e-9))
         if self.visible == self.patches and (config.hcs == "none" or len(model.channel_names) == 1):
@@ -103,17 +103,11 @@ class Masked(Objective):
         planes = int((batch.drawn.keep if batch.drawn else batch.keep).sum())
         return len(batch) * (1 + self.model.backbone.config.get("memory_tokens", 0)) + planes * self.visible
 
-    def prepare(self, batch: Batch, progress: Progress) -> Inputs:
-        return self._inputs(batch, self.feed, self.augment)
-
-    def _inputs(self, batch: Batch, feed: Feed, augment: Augmentation) -> Inputs:
-        model, planes, (drawn, capacity) = (
-            self.model,
-            feed.planes(self.model, batch),
-            batch.drawn or Drawn(batch.keep, 0),
-        )
+    def prepare(self, batch: Batch, progress: Progress | None = None) -> Inputs:
+        model, prepared, side = self.model, self.pipeline.prepare(batch, self.training), self.pipeline.size
+        planes, (drawn, capacity) = len(prepared.planes.pixels), batch.drawn or Drawn(batch.keep, 0)
         image, channel = batch.keep.nonzero().T
-        visible = torch.arange(self.visible).repeat(len(planes.pixels), 1)
+        visible = torch.arange(self.visible).repeat(planes, 1)
         # Axial attention joins a patch across the channels, so there they all keep the same ones.
         streams = channel.numpy() * (not self.is_axial)
         visible[: len(image)] = torch.from_numpy(
@@ -126,23 +120,22 @@ class Masked(Objective):
         )
         counts = (batch.keep.sum(1) * self.patches - drawn.sum(1) * self.visible).clamp(min=1)
         hidden[: len(image)] /= counts[image, None] * len(batch)
-        moves = augment.resamples or {augment.flips, augment.rotations} != {"none"}
+        planner = Planner(batch.keep.shape[1], self.size, batch.device)
         return Inputs(
-            planes,
-            augment.draw(batch.seeds, batch.keep.shape[1], batch.device, moves=moves),
-            model.lay_out(drawn, ranks(batch.keep), model.framing.img_size, capacity, visible),
-            Places.of(batch.keep, visible, self.patches, batch.device, self.is_axial),
+            prepared,
+            model.plan(Selection.stacked(drawn, side, capacity, ranks(batch.keep)), patches=visible),
+            planner.plan(Selection.stacked(batch.keep, side, planes)),
+            to_device(visible, batch.device),
             to_device(hidden, batch.device),
             drop_path_factors(model.backbone, batch.seeds),
-            batch.targets,
         )
 
-    def _reconstruct(self, inputs: Inputs, feed: Feed) -> tuple[Tensor, Tensor, Tensor]:
+    def _reconstruct(self, inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
         """The features [B, D]; the true patches [K, N, P * P]; and the decoder's, each normalised by itself."""
-        model, planes = self.model, inputs.planes
-        pixels = inputs.view.of_planes(feed.normalised(model, planes), planes.slots, model.framing.img_size)
-        encoded = model.run(pixels, inputs.layout, "tokens", drop_path=inputs.drop_path)
-        return encoded.features, as_patches(pixels, self.size), self.decoder(encoded, inputs.places).float()
+        pixels, plan = self.pipeline(inputs.batch)[0], inputs.plan.backbone
+        encoded = self.model.backbone.forward_tokens(pixels, plan=plan, drop_path=inputs.drop_path)  # type: ignore
+        guessed = self.decoder(encoded, inputs.visible, inputs.decoder_plan, self.is_axial)
+        return encoded.features, as_patches(pixels[0], self.size), guessed.float()
 
     def _loss(self, true: Tensor, guessed: Tensor, weights: Tensor) -> Tensor:
         with torch.autocast(true.device.type, enabled=False):
@@ -155,25 +148,22 @@ class Masked(Objective):
             return (errors.mean(2) * weights).sum()
 
     def forward(self, inputs: Inputs) -> dict[str, Tensor]:
-        features, true, guessed = self._reconstruct(inputs, self.feed)
+        features, true, guessed = self._reconstruct(inputs)
         loss = self._loss(true, guessed, inputs.weights)
         if self.criterion is None:
             return {"loss": loss}
-        own = self.criterion(self.model.read_out(features, inputs.layout.keep), inputs.targets)
+        own = self.criterion(self.model.classify(features, plan=inputs.plan), inputs.batch.targets)
         return own | {"loss": loss + self.label_weight * own["loss"], "label_loss": own["loss"], "reconstruction": loss}
 
     def tally(self, batch: Batch) -> Tensor:
         """Labels are scored with nothing hidden."""
-        if self.criterion is not None:
-            assert batch.targets is not None
-            return self.criterion.tally(validation_logits(self.model, batch), batch.targets)
-        inputs = self._inputs(batch, Feed(), _STILL)
-        loss = self._loss(*self._reconstruct(inputs, Feed())[1:], inputs.weights).double()
-        return len(batch) * torch.stack([torch.ones_like(loss), loss])
+        if self.criterion is None:
+            return super().tally(batch)
+        return Supervised(self.model, self.pipeline, self.criterion).eval().tally(batch)
 
     def scores(self, tally: Tensor) -> dict[str, float]:
         if self.criterion is None:
-            return {"loss": float(tally[1] / tally[0])}
+            return super().scores(tally)
         scores = self.criterion.scores(tally)
         return {"label_loss": scores.pop("loss"), **scores}
 
@@ -182,8 +172,8 @@ class Masked(Objective):
         batch.seeds, drawn = np.arange(len(batch), dtype=np.uint64), batch.keep.clone()
         drawn[-1, drawn[-1].int().argmax()] = bool(drawn[-1].sum() == 1)
         batch.drawn = Drawn(drawn, 0)
-        inputs = self._inputs(batch, Feed(), _STILL)
-        _, true, guessed = self._reconstruct(inputs, Feed())
+        inputs = self.prepare(batch)
+        _, true, guessed = self._reconstruct(inputs)
         (mean, spread), hidden, across = _moments(true), inputs.weights[..., None] > 0, int(self.patches**0.5)
         views = torch.stack(
             [true, true.masked_fill(hidden, torch.nan), torch.where(hidden, guessed * spread + mean, true)], 1

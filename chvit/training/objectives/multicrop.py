@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from chvit.data.augment import Augmentation, View, floats
 from chvit.data.batch import uniform
-from chvit.models.layers.calls import ranks
-from chvit.models.layers.sequences import Tokens
-from chvit.models.transformer import ClsTransformer
-from chvit.trained.model import Layout, TrainedModel
-from chvit.training.feed import drop_path_factors
+from chvit.models.cls_methods import ClsMethods
+from chvit.models.layers.calls import Selection, ranks
+from chvit.models.layers.sequences import join
+from chvit.trained.model import RunPlan, TrainedModel
+from chvit.training.objectives.base import drop_path_factors
 
 GLOBAL_CROPS = 2
 _BLUR_CHANCES = (1.0, 0.1, 0.5)  # of the first global view, the second, and each local one
@@ -73,13 +73,13 @@ class MultiCrop:
         """Planes [K, S, S] as one stack per size, view after view: [2K, S, S], then [nK, s, s] if n > 0."""
         return [torch.cat([crops[i].of_planes(planes, slots, size) for i in own]) for own, size in self.groups(side)]
 
-    def lay_out(self, model: TrainedModel, keep: Tensor, planes: int) -> list[Layout]:
+    def plans(self, model: TrainedModel, keep: Tensor, planes: int) -> list[RunPlan]:
         """For the stacks of `apply`, where the batch has `planes` planes with its padding."""
-        layouts = []
+        plans = []
         for own, size in self.groups(model.framing.img_size):
             source = torch.cat([ranks(keep) + view * planes for view in range(len(own))])
-            layouts.append(model.lay_out(keep.repeat(len(own), 1), source, size, len(own) * planes))
-        return layouts
+            plans.append(model.plan(Selection.stacked(keep.repeat(len(own), 1), size, len(own) * planes, source)))
+        return plans
 
     def drop_path(self, model: TrainedModel, seeds: np.ndarray) -> Tensor | None:
         """[V * B, R], view after view."""
@@ -95,16 +95,16 @@ class MultiCrop:
 
 
 def crop_features(
-    model: TrainedModel, stacks: list[Tensor], layouts: list[Layout], drop_path: Tensor | None = None
+    model: TrainedModel, stacks: list[Tensor], plans: list[RunPlan], drop_path: Tensor | None = None
 ) -> Tensor:
     """The features of `MultiCrop`'s stacks, view after view: [V * B, D].
 
     A ChannelViT or a ViT takes all of them in one ragged pass; any other model takes one pass per size.
     """
-    backbone, pairs = model.backbone, list(zip(stacks, layouts, strict=True))
-    if isinstance(backbone, ClsTransformer):
-        calls = [backbone.arguments(stack, layout.backbone) for stack, layout in pairs]
-        parts = [backbone.tokenize(x, **keywords) for x, keywords in calls]
-        return backbone.encode(Tokens.join(parts, padded=backbone.reads == "tokens"), drop_path)
-    factors: Any = [None] * len(pairs) if drop_path is None else drop_path.split([one.keep.shape[0] for one in layouts])
-    return torch.cat([model.run(*pair, "cls", drop_path=own) for pair, own in zip(pairs, factors, strict=True)])
+    backbone, calls = model.backbone, [(x[None], plan.backbone) for x, plan in zip(stacks, plans, strict=True)]
+    if isinstance(backbone, ClsMethods):
+        parts = [backbone.tokenize(x, plan=plan) for x, plan in calls]
+        return backbone.encode(*join(parts, padded=backbone.reads == "tokens"), drop_path)
+    images = [plan.keep.shape[0] for plan in plans]
+    factors = [{}] * len(calls) if drop_path is None else [{"drop_path": own} for own in drop_path.split(images)]
+    return torch.cat([backbone.forward_features(x, plan=p, **own) for (x, p), own in zip(calls, factors, strict=True)])

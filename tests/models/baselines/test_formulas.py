@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import chvit
 from chvit.models.channelvit import with_mean_embedding
 from chvit.models.classifiers import make_classifier
-from chvit.models.layers.intake import drop_channels
+from chvit.sampling import drop_channels
 from tests.models.baselines.small import close, differ, images, small
 
 

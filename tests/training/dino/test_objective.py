@@ -7,15 +7,15 @@ import torch.nn.functional as F
 
 from chvit.data.augment import Augmentation
 from chvit.data.batch import Batch
+from chvit.data.pipeline import Pipeline
 from chvit.data.windows import Window
 from chvit.models.baselines.vit import VisionTransformer
 from chvit.models.channelvit.model import ChannelVisionTransformer
 from chvit.runs.schedules import Progress
+from chvit.step import Part, Step, adamw
 from chvit.trained.model import TrainedModel
-from chvit.training.feed import Feed
 from chvit.training.objectives.dino import Dino, PrototypeHead, TeacherSchedule, cross_view_loss
 from chvit.training.objectives.multicrop import MultiCrop, crop_features
-from chvit.training.step import Part, Step, adamw
 
 CROP = MultiCrop(
     Augmentation(area=(0.4, 1)), local_crops=3, local_size=8, local_min_area=0.05, blur=1.0, brightness=0.4
@@ -45,7 +45,7 @@ def test_the_packed_pass_equals_one_pass_per_crop_size(kind, padding):
     model.backbone.blocks.register_forward_hook(lambda *_: passes.append(1))
     kept = [batch.unflatten(0, (-1, 3))[:, KEEP] for batch in crops]
     stacks = [F.pad(planes, (0, 0, 0, 0, 0, padding), value=torch.nan).flatten(0, 1) for planes in kept]
-    packed = crop_features(model, stacks, CROP.lay_out(model, KEEP, 6 + padding))
+    packed = crop_features(model, stacks, CROP.plans(model, KEEP, 6 + padding))
     assert len(passes) == 1
     apart = torch.cat([model(crops[0], KEEP.repeat(2, 1)), model(crops[1], KEEP.repeat(3, 1))])
     torch.testing.assert_close(packed, apart, rtol=0, atol=1e-12)
@@ -101,7 +101,8 @@ def test_the_schedules_are_the_papers():
 @pytest.mark.parametrize("step, frozen", [(0, True), (5, False)])
 def test_a_step_moves_the_centre_and_the_teacher_by_their_averages(step, frozen):
     schedule, progress = TeacherSchedule(0.04, 0.07, 3, 0.8), Progress(step, 5, 4)
-    dino = Dino(small(drop_path_rate=0.5), PrototypeHead(16, 8, 4, 10), CROP, schedule, 1, Feed()).train()
+    model = small(drop_path_rate=0.5)
+    dino = Dino(model, PrototypeHead(16, 8, 4, 10), CROP, schedule, 1, Pipeline(model.statistics.table(), 16)).train()
     pixels = np.random.default_rng(0).normal(size=(3, 3, 16, 16)).astype(np.float32)
     batch = Batch([Window([(c, p, None) for c, p in enumerate(image)], 0, 0, 16) for image in pixels], 3, seeds=SEEDS)
     cosines = dino.teacher_head(dino.teacher(views(CROP, torch.from_numpy(pixels), SEEDS)[0]))

@@ -1,7 +1,10 @@
-"""The one training step: forward, backward, clipping and AdamW; compiled, and replayed as a CUDA graph."""
+"""The one training step: forward, backward, clipping and AdamW; compiled, and replayed as a CUDA graph.
+
+The commands use `Step`, and `GraphedStep` offers it to a loop of your own.
+"""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -11,7 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from chvit.compiling import Compiled, summary
-from chvit.training import capture
+from chvit.errors import InputError
+from chvit.models.channelvit.model import ChannelVisionTransformer
+from chvit.models.layers.block import draw_drop_path
+from chvit_kernels import graphs
 from chvit_kernels.backends import current_backend, preferring_capturable, recording, why_not_capturable
 from chvit_kernels.runtime import capturing
 
@@ -46,6 +52,49 @@ class _Graph(NamedTuple):
     replay: Callable[[], None]
     parts: Sequence[Part]
     outputs: Outputs
+
+
+class Recorder:
+    """Warm-up, capture and replay all run on one side stream: autograd remembers the stream of each node that it keeps,
+    and a capture fails if it meets one of the default stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+
+    @contextmanager
+    def on_stream(self) -> Iterator[None]:
+        """Work inside comes after the caller's earlier work, and before its later work. The host does not wait."""
+        callers = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(callers)
+        try:
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                yield
+        finally:
+            callers.wait_stream(self._stream)
+
+    def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """Record `work` without running it: its replay, and the tensors into which each replay writes its result."""
+        return graphs.record(work, self._stream)
+
+    def release(self) -> None:
+        """Give back the memory of a graph that has been dropped, which other work could not use."""
+        torch.cuda.empty_cache()
+
+
+def recorder_for(device: torch.device) -> Recorder | None:
+    return Recorder(device) if device.type == "cuda" else None
+
+
+def _renew_accumulators(parameters: Iterable[nn.Parameter]) -> None:
+    """Make autograd forget the nodes that add to these parameters' gradients.
+
+    An output that is still alive keeps those nodes, with the stream on which it was computed. PyTorch drops a node when
+    its parameter changes dtype, as in `model.half()`, so each parameter does that for a moment.
+    """
+    for parameter in parameters:
+        data = parameter.data
+        parameter.data = data.new_empty(0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64)
+        parameter.data = data
 
 
 class _Forward(nn.Module):
@@ -83,7 +132,7 @@ class Step:
         self._device = device = next(objective.parameters()).device
         self._call = Compiled(objective, compile, "The step", varying)
         self._module: Any = _Forward(objective, self._call)
-        self._recorder = capture.recorder_for(device) if cuda_graph and not varying else None
+        self._recorder = recorder_for(device) if cuda_graph and not varying else None
         self._on_stream = nullcontext if self._recorder is None else self._recorder.on_stream
         if ranks > 1:
             # Given `device_ids`, DDP would move every input to the device, with the lengths that must stay on the host.
@@ -155,14 +204,14 @@ class Step:
             log.warning(f"The step cannot be captured as a CUDA graph, and runs without: {reason}")
             self._recorder = None
 
-    def _record(self, recorder: capture.Recorder, parts: Sequence[Part], frozen: Sequence[nn.Parameter]) -> str | None:
+    def _record(self, recorder: Recorder, parts: Sequence[Part], frozen: Sequence[nn.Parameter]) -> str | None:
         """Record the graph, or say why not."""
         if reason := why_not_capturable(self.backends):
             return reason
         static = tree_map_only(Tensor, Tensor.clone, parts)
         self._optimizer.zero_grad()
         if self._ranks == 1:  # DDP holds on to those that it made on the side stream.
-            capture.renew_accumulators(self._trained())
+            _renew_accumulators(self._trained())
 
         def step() -> Outputs:
             outputs = self._gradients(static)
@@ -227,3 +276,87 @@ class Step:
         finally:
             for group, settings in zip(groups, saved, strict=True):
                 group.update(settings)
+
+
+class _ModelAndLoss(nn.Module):
+    def __init__(self, model: nn.Module, loss: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def forward(self, inputs: tuple[Tensor, dict[str, Any], list[Tensor]]) -> Outputs:
+        x, keywords, targets = inputs
+        try:
+            features = self.model(x, **keywords)
+        except TypeError as error:
+            if "unexpected keyword argument 'plan'" not in str(error):
+                raise
+            raise InputError(
+                "the step calls model(x, plan=...); let your forward or prepare_tokens pass on its **keywords"
+            ) from error
+        return {"loss": self.loss(features, *targets)}
+
+
+class ModelStep(Step):
+    """`GraphedStep`, for any mode of sampling. Where that changes the shapes, the step is compiled but not captured."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[..., Tensor],
+        optimizer: torch.optim.AdamW,
+        *,
+        autocast: torch.dtype | None = torch.bfloat16,
+        max_grad_norm: float | None = None,
+        compile: bool | None = None,
+    ) -> None:
+        backbone = next((m for m in model.modules() if isinstance(m, ChannelVisionTransformer)), None)
+        if backbone is None:
+            raise InputError(f"model is a {type(model).__name__}; GraphedStep needs a ChannelVisionTransformer")
+        if not isinstance(optimizer, torch.optim.AdamW) or not all(group["fused"] for group in optimizer.param_groups):
+            raise InputError(f"optimizer is not a fused AdamW but {type(optimizer).__name__}; use chvit.adamw(model)")
+        if autocast == torch.float16:
+            raise InputError("autocast is float16, which needs loss scaling; GraphedStep needs bfloat16 or None")
+        super().__init__(
+            _ModelAndLoss(model, loss),
+            optimizer,
+            autocast=autocast,
+            max_grad_norm=max_grad_norm,
+            compile=backbone.weight_device.type == "cuda" if compile is None else compile,
+            cuda_graph=True,
+            varying=backbone.hcs not in ("balanced", None),
+        )
+        # A user's wrapper need not know the keyword `drop_path`; the model inside it then draws the factors itself.
+        self._backbone, self._takes_factors = backbone, type(model).forward is ChannelVisionTransformer.forward
+
+    def __call__(
+        self, x: Tensor, *targets: Tensor, channels: Any = None, mask: Any = None, patches: Tensor | None = None
+    ) -> Tensor:
+        if not all(isinstance(target, Tensor) for target in targets):
+            raise InputError("targets need to be tensors; give channel ids as step(x, labels, channels=ids)")
+        static = self._recorder is not None and self._backbone.sampling is None
+        plan = self._backbone.plan(x, channels=channels, mask=mask, static=static, patches=patches)
+        keywords: dict[str, Any] = {"plan": plan}
+        if self._takes_factors and (rates := self._backbone.drop_path_rates()):
+            keywords["drop_path"] = draw_drop_path(rates, len(x), self._device)[plan.sequence_of]
+        x, *moved = (tensor.to(self._device, non_blocking=True) for tensor in (x, *targets))
+        return self.run([Part(1.0, (x, keywords, moved))])["loss"]
+
+
+class GraphedStep(ModelStep):
+    """Forward, loss, backward and AdamW, replayed as one CUDA graph with a new channel draw each time.
+
+    `model` is a ChannelViT with `hcs="balanced"` or None; `loss(features, *targets)` gives a scalar. Both are compiled,
+    by default on a GPU only. `step(x, *targets, channels=None, mask=None, patches=None)` trains on one batch and
+    returns its loss, without waiting for it. `compiled` and `captured` say how the last step ran.
+
+    The first steps run uncaptured, to choose backends and compile. So does a batch of another shape, and every step
+    on a CPU. Changes to a group's `lr` and `weight_decay` take effect at once; the optimizer's other settings, moved
+    weights and a change of mode or dropout cause a new capture.
+    """
+
+    def __init__(
+        self, model: nn.Module, loss: Callable[..., Tensor], optimizer: torch.optim.AdamW, **settings: Any
+    ) -> None:
+        super().__init__(model, loss, optimizer, **settings)
+        if (mode := self._backbone.hcs) not in ("balanced", None):
+            raise InputError(f"the model has hcs={mode!r}, whose shapes vary; a graph needs 'balanced' or None")

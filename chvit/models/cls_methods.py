@@ -1,0 +1,190 @@
+"""What ChannelViT and ViT offer beside `forward`: the official methods, and the patch tokens."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from chvit.errors import InputError
+from chvit.models.layers.calls import Call, ExtraTokens, Images
+from chvit.models.layers.encoder import Encoder
+from chvit.models.layers.readout import GatedPool, PatchTokens
+from chvit.models.layers.sequences import Packed, join, pack
+from chvit.models.transformer import Settings, Transformer
+
+
+class ClsMethods(Transformer):
+    """For a model that `embed`s a call as packed tokens, encodes them with `blocks`, and reads CLS.
+
+    A sequence opens with `num_extra_tokens` rows: CLS, then the `memory_tokens` rows of `memory`.
+    """
+
+    has_patch_tokens = True
+    patch_embed: Any
+    cls_token: nn.Parameter
+    pos_embed: nn.Parameter
+    blocks: Encoder
+    norm: nn.Module
+
+    def embed(self, call: Call) -> tuple[Tensor, Packed]:
+        """The tokens [T, D] of a planned call, and their sequences."""
+        raise NotImplementedError
+
+    def _places(self, call: Call, sequences: Packed, length: int) -> tuple[Tensor, ...]:
+        """For each plane of `length` tokens: its first row, then the last three fields of `PatchTokens`."""
+        raise NotImplementedError
+
+    def encode(self, tokens: Tensor, sequences: Packed, drop_path: Tensor | None = None) -> Tensor:
+        """Packed tokens -> each image's normed CLS token, [B, D]. With `gated_pool`, it is gated."""
+        if self.gated_pool:
+            return self._read(self.blocks(tokens, sequences, self.norm, drop_path=drop_path), sequences)
+        return sequences.by_image(self.blocks(tokens, sequences, self.norm, first_only=True, drop_path=drop_path))
+
+    def _read(self, rows: Tensor, sequences: Packed) -> Tensor:
+        """Each image's features, from the normed output [T, D] of the last block."""
+        features = self.pool(rows, sequences, self.num_extra_tokens) if self.gated_pool else sequences.first(rows)
+        return sequences.by_image(features)
+
+    def tokenize(self, x: Images, extra_tokens: ExtraTokens = None, **selection: Any) -> tuple[Tensor, Packed]:
+        """Any call form as packed tokens. As officially, a user's own `prepare_tokens` takes effect."""
+        if not self._is_overridden("prepare_tokens"):
+            return self.embed(self._planned(x, extra_tokens, **selection))
+        given = {name: value for name, value in selection.items() if value is not None}
+        tokens = self.prepare_tokens(x, *([] if extra_tokens is None else [extra_tokens]), **given)
+        return pack(tokens) if isinstance(tokens, Tensor) else join([pack(one[None]) for one in tokens])
+
+    def forward_tokens(
+        self, x: Images, extra_tokens: ExtraTokens = None, *, drop_path: Tensor | None = None, **selection: Any
+    ) -> PatchTokens:
+        """`forward`, with the final normed patch tokens of each kept plane. The images need one grid of patches."""
+        if self._is_overridden("prepare_tokens"):
+            raise InputError(
+                "prepare_tokens was overridden, so the model cannot tell which plane a token is from; use "
+                "get_intermediate_layers"
+            )
+        call = self._planned(x, extra_tokens, **selection)
+        (down, across), chosen = self._one_grid(x), getattr(call.parts[0][1], "chosen", None)
+        tokens, sequences = self.embed(call)
+        rows = self.blocks(tokens, sequences, self.norm, drop_path=drop_path)
+        length = down * across if chosen is None else chosen.shape[1]
+        return PatchTokens.read(self._read(rows, sequences), rows, length, *self._places(call, sequences, length))
+
+    def feature_map(self, x: Images, extra_tokens: ExtraTokens = None, **keywords: Any) -> Tensor:
+        """The final patch tokens on their grid, averaged over each image's kept channels: [B, D, H // P, W // P]."""
+        if keywords.get("patches") is not None or getattr(keywords.get("plan"), "chosen", None) is not None:
+            raise InputError("a feature map needs every patch; leave out patches, or use forward_tokens")
+        return self.forward_tokens(x, extra_tokens, **keywords).mean_over_channels().mT.unflatten(2, self._one_grid(x))
+
+    def last_features(self, x: Images, blocks: int, **selection: Any) -> Tensor:
+        """The normed CLS tokens after the last `blocks` blocks, side by side and the last one last."""
+        tokens, sequences = self.tokenize(x, **selection)
+        found = self.blocks.last_outputs(tokens, sequences, self.norm, blocks, first_only=not self.gated_pool)
+        if self.gated_pool:
+            found = [*map(sequences.first, found[:-1]), self.pool(found[-1], sequences, self.num_extra_tokens)]
+        return sequences.by_image(torch.cat(found, 1))
+
+    def prepare_tokens(self, x: Images, extra_tokens: ExtraTokens = None, **selection: Any) -> Any:
+        """The input of the first block: [B, L, D], or a list of [L, D] where lengths differ."""
+        tokens, sequences = self.embed(self._planned(x, extra_tokens, **selection))
+        return sequences.unpack(tokens.to(self.pos_embed.dtype))
+
+    def get_intermediate_layers(
+        self, x: Images, extra_tokens: ExtraTokens = None, n: int = 1, **selection: Any
+    ) -> list[Any]:
+        """The normed tokens after each of the last `n` blocks, each shaped as by `prepare_tokens`."""
+        tokens, sequences = self.tokenize(x, extra_tokens, **selection)
+        return [sequences.unpack(rows) for rows in self.blocks.last_outputs(tokens, sequences, self.norm, n)]
+
+    def get_last_selfattention(self, x: Images, extra_tokens: ExtraTokens = None, **selection: Any) -> Any:
+        """The last block's attention: [B, H, L, L], or a list of [H, L, L] where lengths differ."""
+        rows, sequences = self.tokenize(x, extra_tokens, **selection)
+        last: Any = self.blocks[-1]
+        rows = self.blocks[:-1](rows, sequences, nn.Identity()) if len(self.blocks) > 1 else rows
+        if sequences.axial is not None:
+            each = sequences.masked(last.norm1(rows.to(self.pos_embed.dtype)))
+            maps = [last.attn(each[at][0], sees=each[at][1])[1][0] for at in sequences.numbers().tolist()]
+            return torch.stack(maps) if len({one.shape for one in maps}) == 1 else maps
+        before = sequences.unpack(rows.to(self.pos_embed.dtype))
+        if isinstance(before, Tensor):
+            return last(before, return_attention=True)
+        return [last(one, return_attention=True) for one in before]
+
+    # As in the official models, the patch embedding holds the switch of channel sampling.
+    @property  # type: ignore[override]
+    def hcs(self) -> str | None:
+        return self.patch_embed.hcs
+
+    @hcs.setter
+    def hcs(self, mode: str | None) -> None:
+        self.patch_embed.hcs = mode
+
+    @property
+    def sampling(self) -> str | None:
+        try:
+            return self.patch_embed.sampling
+        except AttributeError:
+            raise InputError(
+                f"patch_embed was replaced by a {type(self.patch_embed).__name__}, which cannot pack tokens; replace "
+                "patch_embed.proj instead, or override prepare_tokens in a subclass"
+            ) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Official code keeps its blocks in a plain list of modules."""
+        if name == "blocks" and type(value) in (nn.ModuleList, nn.Sequential):
+            value = Encoder(value)
+        super().__setattr__(name, value)
+
+    def drop_path_rates(self) -> list[float]:
+        return self.blocks.drop_path_rates()
+
+    def _alike(self, *by_channel: Tensor) -> bool:
+        """Whether the pixel statistics and these weights [C, ...] are the same for every channel."""
+        same_weights = all(bool((weights == weights[:1]).all()) for weights in by_channel)
+        return same_weights and all(len(set(values)) == 1 for values in self.statistics or ())
+
+    def _add_memory_and_pool(self, settings: Settings, memory_tokens: int, gated_pool: bool) -> None:
+        """They are drawn after the blocks, so a seed gives the same tables and blocks with and without them."""
+        if isinstance(memory_tokens, bool) or not isinstance(memory_tokens, int | np.integer) or memory_tokens < 0:
+            raise InputError(f"memory_tokens is {memory_tokens!r}; it needs a whole number of 0 or more")
+        if not isinstance(gated_pool, bool):
+            raise InputError(f"gated_pool is {gated_pool!r}; it needs True or False")
+        self.memory_tokens, self.num_extra_tokens = int(memory_tokens), 1 + int(memory_tokens)
+        self.gated_pool = gated_pool
+        if memory_tokens:
+            self.memory = settings.table(memory_tokens)
+        if gated_pool:
+            self.pool = GatedPool(settings.embed_dim, settings.num_heads)
+
+    def _extras(self) -> Tensor:
+        """CLS and the memory tokens, without positions: [1, E, D]."""
+        return torch.cat([self.cls_token, self.memory], 1) if self.memory_tokens else self.cls_token
+
+    def _extra_positions(self, table: Tensor) -> Tensor:
+        """What the table [1 + g * g, D] adds to them, [E, D]. Memory tokens have no position."""
+        return F.pad(table[:1], (0, 0, 0, self.memory_tokens)) if self.memory_tokens else table[:1]
+
+    def _table(self) -> Tensor:
+        """The stored position table [1 + g * g, D], in float32 at least, for `embed`."""
+        if self._is_overridden("interpolate_pos_encoding"):
+            raise InputError(
+                "interpolate_pos_encoding was overridden, and the fused embedding does not call it; override "
+                "prepare_tokens too, and add the positions there"
+            )
+        return self.pos_embed[0].to(torch.promote_types(self.pos_embed.dtype, torch.float32))
+
+    def _is_overridden(self, method: str) -> bool:
+        return method in self.__dict__ or not getattr(type(self), method).__module__.startswith("chvit.")
+
+    def _one_grid(self, x: Images) -> tuple[int, int]:
+        """The grid of patches that all images of a parsed call share. An empty list has one patch, as when parsed."""
+        size, parts = self.patch_size, [x] if isinstance(x, Tensor) else x
+        grids = [(part.shape[-2] // size, part.shape[-1] // size) for part in parts] or [(1, 1)]
+        for grid in grids[1:]:
+            if grid != grids[0]:
+                raise InputError(
+                    f"x has images of {grids[0][0]} x {grids[0][1]} and of {grid[0]} x {grid[1]} patches; patch tokens "
+                    "need one size, so make a call for each"
+                )
+        return grids[0]
