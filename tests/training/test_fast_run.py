@@ -129,6 +129,8 @@ def test_a_compiled_run_through_the_triton_kernels(tmp_path, compiler):
 def test_every_route_of_the_pixels_trains_alike(tmp_path, monkeypatch, masks):
     manifest = make_blobs(tmp_path, [(16, 16)] * 16)[1] if masks else plate(tmp_path, mixed=True)
     options = SMALL | {"min_area": 1, "intensity": 0.5} | ({"img_size": 16} if masks else {})
+    # The softmax cancels a key's bias, so Adam would move it by rounding errors alone.
+    options["model_args"] = SMALL["model_args"] | {"qkv_bias": False}
     raw = train(manifest, tmp_path / "raw", **options)
     assert how(tmp_path / "raw")["pixels"] == "raw"
     for_run = Pipeline.for_run

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from chvit.errors import InputError
-from chvit.models.layers.calls import ExtraTokens, Parser
+from chvit.models.layers.calls import ExtraTokens, Parser, Statistics
 from chvit.models.layers.fusing import first_weight, is_plain
 from chvit.models.layers.intake import Normaliser, Sampler
 from chvit.models.layers.plan import Plan, Planner
@@ -14,8 +14,6 @@ from chvit.models.transformer import Settings
 from chvit_kernels import patch_embed
 from chvit_kernels.patch_embed.layout import Planes
 from chvit_kernels.patch_embed.reference import embed_with
-
-Statistics = tuple[Tensor, Tensor]  # a mean and a standard deviation
 
 
 class PatchEmbedPerChannel(Sampler, Normaliser):
