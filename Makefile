@@ -3,21 +3,35 @@ VENV ?= .venv
 OUT ?= build/gpu
 CARDS ?= 90,80,80,86,89,100,120
 BIN := $(VENV)/bin
+IN_PARALLEL = $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 ON_NULL_GPU = $(BIN)/python -m tests.null_gpu --arch $(CARDS) -m pytest -q tests/gpu_path tests/tools
-# What depends on Triton's version. The tables of GPUs other than sm_80 and sm_90 are left to `make test`, to save time.
+# What depends on Triton's version. The tables of GPUs other than sm_80 and sm_90 are left to the venv's, to save time.
 TRITON_TESTS = $(BIN)/python -m pytest -q -m "(kernel or compiles) and not gpu" -k "not cuda and not other_gpus"
 
-.PHONY: demo test test-null-gpu test-oldest test-newest lint bench gpu
+.PHONY: demo parity test test-all test-further test-slow test-null-gpu test-oldest test-newest lint bench gpu
 
 demo: $(VENV)/.with-demo
 	$(BIN)/chvit demo $(ARGS)
 
+parity: $(VENV)/.with-parity
+	$(IN_PARALLEL) -m kernel tests/kernels $(ARGS)
+
 test: $(VENV)/.with-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not null_gpu" $(ARGS)
+	$(IN_PARALLEL) -m "not slow and not null_gpu" $(ARGS)
+
+test-all: test
+	$(MAKE) test-further
+
+# All that `test` leaves out. The first three are one process each, so they run side by side, and the last fills the gap.
+test-further: $(VENV)/.with-test build/oldest build/newest
+	$(MAKE) --jobs 2 --keep-going --output-sync test-oldest test-null-gpu test-newest test-slow
+
+test-slow: $(VENV)/.with-test
+	$(IN_PARALLEL) -m "slow and not null_gpu" $(ARGS)
 
 # One process sees a card of each architecture that has a tile table. The commands take the first.
 test-null-gpu: $(VENV)/.with-test
-	$(ON_NULL_GPU) -m null_gpu $(ARGS)
+	$(ON_NULL_GPU) -m "null_gpu and not quick_null_gpu" $(ARGS)
 
 test-oldest: export PYTHONPATH := $(CURDIR)/build/oldest
 test-oldest: build/oldest

@@ -25,6 +25,14 @@ settings.load_profile("seeded")
 torch.manual_seed(0)  # For tensors that test modules make as they are imported.
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        quick = item.get_closest_marker("slow_except")
+        if quick and any(item.callspec.params[name] != value for name, value in quick.kwargs.items()):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

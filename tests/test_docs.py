@@ -16,6 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 # Their commands need a GPU or a download.
 NOTHING_TO_RUN = {"developing", "reproducing"}
+QUICK = {"README", "own-images", "model", "kernels"}
 LANGUAGES = {"python", "bash", "text", "yaml", "json", "csv", "toml"}
 
 
@@ -38,7 +39,11 @@ def test_a_page_has_code_that_runs_unless_it_is_listed_as_having_none(page):
     assert runs_something(page) != (page.stem in NOTHING_TO_RUN)
 
 
-@pytest.mark.parametrize("page", list(filter(runs_something, PAGES)), ids=lambda page: page.name)
+def case_of(page):
+    return pytest.param(page, id=page.name, marks=[] if page.stem in QUICK else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize("page", [case_of(page) for page in PAGES if runs_something(page)])
 def test_code_blocks_run(page, tmp_path):
     lines = ["import subprocess"]
     for language, code in blocks(page):

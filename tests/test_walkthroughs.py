@@ -34,6 +34,7 @@ def follow(page):
     return names
 
 
+@pytest.mark.slow
 def test_the_screen_on_three_fields_of_fly_cells():
     """A field stands for a compound, and the nuclei of a strip of it for a well."""
     rows, folder = [], REAL / "cellprofiler/ExampleFly/images"
@@ -49,6 +50,7 @@ def test_the_screen_on_three_fields_of_fly_cells():
     assert len(follow("screens.md")["scores"]) == 2
 
 
+@pytest.mark.slow
 def test_the_scene_on_a_satellite_image():
     """Its bands are split into files of three resolutions. The labels are made from its brightness."""
     bands = {}

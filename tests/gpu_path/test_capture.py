@@ -27,6 +27,7 @@ def take_steps(step, count, images=16):
     return counted
 
 
+@pytest.mark.quick_null_gpu
 def test_a_step_is_captured_again_after_a_short_batch():
     step = stepper(torch.mean)
     assert_replayed(take_steps(step, WARM_UP + 3)[-2:])

@@ -55,6 +55,7 @@ def _number_or_text(cell):
         return cell
 
 
+@pytest.mark.slow
 @needs_real_files
 def test_train_learns_the_real_cells_and_ends_with_the_references_weights(tmp_path):
     """G1 against G2, in cells that are binned to 8 x 8 pixels: the interpreter has time for 200 of those."""
@@ -84,6 +85,7 @@ def plate(tmp_path):
 DINO = "--local-crops", 1, "--prototypes", 8, "--head-width", 8, "--bottleneck", 4, "--freeze-epochs", 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [DINO, ("--method", "mae", "--decoder-width", 16)], ids=["dino", "mae"])
 def test_pretrain(plate, tmp_path, method):
     run, reference = on_both("pretrain", plate, "--patch-size", 4, *method, *TWO_STEPS, out=tmp_path / "run")
@@ -118,12 +120,14 @@ def test_eval(trained, plate, tmp_path):
     assert ours == reference
 
 
+@pytest.mark.slow
 def test_probe(trained, tmp_path):
     _, plate = make_plate(tmp_path / "larger", rows=8, size=8)  # It divides by the deviation of half of these.
     words = "--val-fraction", 0.5, "--neighbours", 1, "--epochs", 5, "--precision", "fp32"
     assert_same_weights(*on_both("probe", trained, plate, *words, out=tmp_path / "probe"))
 
 
+@pytest.mark.slow
 def test_explain(trained, plate, tmp_path):
     words = "--split", "all", "--images", 1, "--per-label", 1, "--precision", "fp32"
     folders = on_both("explain", trained, plate, *words, out=tmp_path / "maps")

@@ -37,6 +37,7 @@ def passes(model, images, dtype=torch.float32):
     return out, torch.cat([gradient.flatten() for gradient in gradients])
 
 
+@pytest.mark.slow_except(name="channelvit_small", dtype=torch.bfloat16)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("name", "keywords"), CASES.values(), ids=CASES)
 def test_a_model_gives_the_references_output_and_gradients(name, keywords, dtype):

@@ -33,6 +33,7 @@ def cases(covering, *axes):
     return list(itertools.product(*axes)) if EVERYTHING else covering
 
 
+@pytest.mark.slow_except(arch=90, dtype=BF16, size=64)
 @archs
 @pytest.mark.parametrize(
     ("dtype", "size"),
@@ -66,6 +67,7 @@ def test_attention(arch, dtype, size):
             assert "atom." not in kernel.ptx
 
 
+@pytest.mark.slow
 @archs
 def test_attention_on_short_sequences(arch):
     for kernel in compiled(launches.attention, arch, BF16, 64, BATCHES[:1], False, 289):
@@ -77,6 +79,7 @@ def test_several_blocks_of_each_attention_kernel_share_an_h100s_multiprocessor()
     assert forward >= 2 and dq >= 3 and dkv >= 2
 
 
+@pytest.mark.slow_except(arch=90, dtype=BF16, size=64)
 @pytest.mark.parametrize(
     ("arch", "dtype", "size"),
     cases(
@@ -98,6 +101,7 @@ def test_axial_attention(arch, dtype, size):
             assert kernel.spilled_bytes() == 0 and kernel.narrowest_tile_load() == 16, kernel.name
 
 
+@pytest.mark.slow
 def test_attention_with_tensor_descriptors():
     kernels = compiled(launches.attention, 90, BF16, 64, BATCHES, False, 1569, True)
     assert len({kernel.hash for kernel in kernels}) == 3
@@ -105,6 +109,7 @@ def test_attention_with_tensor_descriptors():
         assert kernel.fits() and "cp.async.bulk.tensor" in kernel.ptx and kernel.spilled_bytes() == 0, kernel.name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", OTHER_ARCHS)
 def test_the_tables_of_other_gpus_at_the_headline_shapes(arch):
     for launch, *args in HEADLINE:
@@ -119,6 +124,7 @@ def test_a_gpu_without_a_table_takes_the_nearest():
     assert all(tiles.table(arch)["tiles"].keys() == tiles.table(80)["tiles"].keys() for arch in ARCHS + OTHER_ARCHS)
 
 
+@pytest.mark.slow_except(arch=90, dtype=BF16, width=384)
 @archs
 @pytest.mark.parametrize(
     ("dtype", "width"),
@@ -137,6 +143,7 @@ def test_linear_layers(arch, dtype, width):
             assert ("wgmma" in kernel.ptx) == (arch == 90), kernel.name
 
 
+@pytest.mark.slow
 def test_linear_layers_with_tensor_descriptors():
     kernels = compiled(launches.linear, 90, BF16, 384, BATCHES, True)
     assert len({kernel.hash for kernel in kernels}) == 4
@@ -149,11 +156,13 @@ def test_clearing_padding():
     assert all(kernel.fits() for kernel in compiled(launches.clear_padding, 90))
 
 
+@pytest.mark.slow
 def test_float32_takes_tensor_cores_only_when_pytorch_allows_tf32():
     assert not any(kernel.uses_tensor_cores() for kernel in compiled(launches.attention, 90, FP32, 16))
     assert all(kernel.uses_tensor_cores() for kernel in compiled(launches.attention, 90, FP32, 16, BATCHES[:1], True))
 
 
+@pytest.mark.slow_except(arch=90, dtype=BF16, size=16)
 @archs
 @pytest.mark.parametrize(
     ("dtype", "size", "pixels"),
@@ -178,6 +187,7 @@ def test_patch_embed(arch, dtype, size, pixels):
             assert kernel.narrowest_tile_load(small=True) == 16, kernel.name
 
 
+@pytest.mark.slow
 @archs
 def test_patch_embed_of_chosen_patches_after_memory_tokens(arch):
     kernels = [
@@ -192,6 +202,7 @@ def test_patch_embed_of_chosen_patches_after_memory_tokens(arch):
         assert kernel.uses_tensor_cores() == (kernel.name != "patch_dembed"), kernel.name
 
 
+@pytest.mark.slow_except(arch=90, dtype=BF16)
 @archs
 @pytest.mark.parametrize(
     ("launch", "dtype", "size"),

@@ -87,6 +87,7 @@ def test_torch_func(op):
     )
 
 
+@pytest.mark.slow_except(strict=False)
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_export_holds_standard_operators_and_serves_other_lengths(strict):
     with use_backend("reference"):
@@ -95,6 +96,7 @@ def test_an_export_holds_standard_operators_and_serves_other_lengths(strict):
     assert "chvit" not in program.graph_module.code
 
 
+@pytest.mark.slow
 def test_onnx():
     onnxruntime, inputs = pytest.importorskip("onnxruntime"), other_layout()
     with use_backend("reference"):

@@ -18,6 +18,7 @@ close = torch.testing.assert_close
 TINY = {"img_size": 8, "patch_size": 4, "in_chans": 3, "embed_dim": 16, "depth": 2, "num_heads": 1}
 
 
+@pytest.mark.slow_except(backend="triton")
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.kernel)])
 def test_every_optimisation_at_once_equals_plain_pytorch(backend):
     """Balanced sampling with padding, the trimmed last block, fused norms, checkpointing and compilation."""
@@ -121,6 +122,7 @@ def test_twenty_steps_with_new_draws_compile_once(hcs, attention, compiler):
     assert len(seen) > 10
 
 
+@pytest.mark.slow_except(fullgraph=True)
 @pytest.mark.parametrize("fullgraph", [True, False])
 def test_compiling_with_drop_path_a_mask_and_names(fullgraph):
     torch.compiler.reset()
@@ -131,6 +133,7 @@ def test_compiling_with_drop_path_a_mask_and_names(fullgraph):
         assert_errs_as_eager_does(compiled, model, step, x, channels=["c", "a"], mask=mask)
 
 
+@pytest.mark.slow
 def test_blocks_compiled_one_by_one_stay_compiled_in_evaluation():
     torch.compiler.reset()
     model, runs = chvit.hcs_channelvit_tiny(**TINY | {"depth": 4}, drop_path_rate=0.3), []

@@ -80,6 +80,7 @@ def test_first_at_its_real_sizes(tmp_path):
     assert "passed" not in page
 
 
+@pytest.mark.slow
 @on_a_cpu
 def test_tune(tmp_path):
     _, files = at_toy_sizes("tune", tmp_path)
@@ -88,6 +89,7 @@ def test_tune(tmp_path):
     assert files["attn_seq_len/attn_seq_len.png"]
 
 
+@pytest.mark.slow
 @on_a_cpu
 def test_rest(tmp_path):
     page, files = at_toy_sizes("rest", tmp_path)

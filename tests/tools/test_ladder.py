@@ -104,6 +104,7 @@ def test_running_out_of_recompiles_fails():
             scale(torch.ones(()), "the ninth")
 
 
+@pytest.mark.slow
 def test_on_a_gpu_such_a_row_gives_no_figure_and_fails_the_script(tmp_path, monkeypatch):
     monkeypatch.setattr(train_step, "ON_GPU", True)
     monkeypatch.setattr(train_step, "absent", lambda setup, _: setup.mode)

@@ -68,6 +68,7 @@ def compiler(monkeypatch):
     return counter
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CELLS.exists(), reason="needs the shared cells")
 def test_real_cells_compile_once_end_as_eager_does_and_resume(tmp_path, compiler):
     cells, compiler.backend = np.load(CELLS), "inductor"
@@ -82,6 +83,7 @@ def test_real_cells_compile_once_end_as_eager_does_and_resume(tmp_path, compiler
     assert_same(compiled, train(manifest, tmp_path / "broken", resume=True), atol=0)
 
 
+@pytest.mark.slow_except(command=train, mixed=True)
 @pytest.mark.parametrize(
     ("command", "mixed", "options"),
     [

@@ -69,6 +69,7 @@ def test_the_guess_depends_on_every_visible_patch_and_on_no_hidden_one(tmp_path,
     assert torch.equal(used[:3], inputs.weights[:3] == 0) and not used[3:].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("command", "options"), [(pretrain, MAE | AXIAL), (train, EXTRAS)])
 def test_it_compiles_once(tmp_path, compiler, command, options):  # noqa: F811
     manifest, options = plate(tmp_path, rows=16), OPTIONS | options

@@ -39,6 +39,7 @@ def scores(run):
     ]
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_any_write_resumes_to_the_same_bits(tmp_path):
     finish(python("-m", "tests.training.kill_everywhere", tmp_path))
     whole, runs = load_file(tmp_path / "whole/model.safetensors"), list(tmp_path.glob("killed-*"))
@@ -49,6 +50,7 @@ def test_a_run_killed_at_any_write_resumes_to_the_same_bits(tmp_path):
         assert not list(run.glob(".*partial*")) and (run / "curves.png").exists()
 
 
+@pytest.mark.slow_except(launcher="--devices")
 @pytest.mark.parametrize("launcher", ["--devices", "srun on two nodes"])
 def test_two_processes_train_to_the_result_of_one(tmp_path, launcher):
     """With HCS, augmentation and drop-path on, a batch that does not halve evenly, and an odd validation split."""

@@ -38,6 +38,7 @@ def built(tmp_path_factory):
     return folder, archs, log
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_the_extension(built):
     """One test, so that parallel test processes do not each pay for the build."""

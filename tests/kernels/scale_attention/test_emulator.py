@@ -42,6 +42,7 @@ def test_first_token_in_chunks(emulated):
     check_first_token("cuda", torch.randn(1, 1, 128), torch.randn(1, 128, 2, 1, 128))
 
 
+@pytest.mark.slow
 def test_more_than_65535_problems(emulated):
     qkv, emulated.order = torch.randn(5462, 2, 3, 12, 32).bfloat16(), "up"
     assert_error_rule(scale_attention(qkv, backend="cuda"), formula(qkv), formula(qkv.double()))
@@ -59,6 +60,7 @@ def test_the_launcher_refuses_what_would_fault(emulated):
             emulated.forward(q, good, good, good, (*sizes, "float32"), 1.0, 0, 0)
 
 
+@pytest.mark.slow
 def test_a_missing_barrier_and_a_stray_read_are_caught(emulated, tmp_path):
     """One broken copy of the source, with a fault for each pass, since a build takes seconds."""
     csrc = shutil.copytree(emulator.ROOT / "csrc", tmp_path / "csrc")

@@ -17,6 +17,7 @@ def launch(tokens, head_size, dtype, first_token=False):
     kernels.backward(kernels.forward(packed, query, 0.125), packed, query, 0.125)
 
 
+@pytest.mark.slow_except(tokens=22, arch=90)
 @pytest.mark.parametrize("arch", aot.ARCHS)
 @pytest.mark.parametrize("tokens", [6, 22, 86])
 def test_the_models_sizes(tokens, arch):
@@ -25,6 +26,7 @@ def test_the_models_sizes(tokens, arch):
         assert kernel.spilled_bytes() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "case"),
     [
@@ -40,5 +42,6 @@ def test_other_tiles_fit(arch, case):
     assert all(kernel.fits() for kernel in aot.compiled(launch, arch, *case))
 
 
+@pytest.mark.slow
 def test_the_largest_tiles_need_what_the_backend_asks_of_a_gpu():
     assert all(k.shared <= TRITON_LARGE_TILE_BYTES for k in aot.compiled(launch, 90, 128, 128, torch.bfloat16))

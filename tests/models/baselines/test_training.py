@@ -63,6 +63,7 @@ def test_drop_path_does_not_depend_on_how_a_batch_is_split(tmp_path, manifest, n
     torch.testing.assert_close(parts.state_dict(), whole.state_dict(), rtol=0, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_multivit_on_two_processes_trains_as_on_one(tmp_path, manifest):
     """With one image per rank, most steps leave some ViT idle on one rank and not on the other."""
     flags = ["train", str(manifest), *TINY_FLAGS, "--model", "hcs_multivit_tiny", "--hcs", "sample", "--epochs", "1"]

@@ -13,6 +13,7 @@ from tests.models.hierarchical.small import Disjoint, small
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "score", "models"), [("classify_digits.py", "accuracy", 3), ("segment_tissue.py", "IoU", 2)]
 )
@@ -35,6 +36,7 @@ def test_the_transformer_learns_digits():
         assert (model.eval()(test_images).argmax(1) == test_labels).float().mean() > 0.7  # Chance is 0.1.
 
 
+@pytest.mark.slow
 def test_the_unet_learns_tissue():
     example = runpy.run_path(str(EXAMPLES / "segment_tissue.py"))
     (train_image, test_image), (train_mask, test_mask) = (x.split(384, -1) for x in example["tissue"]())

@@ -95,6 +95,7 @@ def test_bfloat16(name, patch_layers):
         assert got.dtype == torch.bfloat16 and (got - expected).norm() < 0.1 * expected.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hierarchical_transformer", "hierarchical_unet"])
 def test_compiles_to_one_graph(name):
     changes = {"backbone": Disjoint(), "backbone_options": None, "depth": 1, "scales": 2}

@@ -61,6 +61,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(tmp_path, manifest, stop):
     assert scores(tmp_path / "cut") == scores(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_two_processes_with_accumulation_train_to_the_result_of_one(tmp_path, manifest):
     pretrain(manifest, one := tmp_path / "one", **SMALL, hcs="sample")
     command = ["-m", "chvit", "pretrain", manifest, "--out", two := tmp_path / "two", "--config", one / "config.yaml"]
