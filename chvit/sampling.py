@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from chvit.errors import InputError
+from chvit_kernels.runtime import is_traced
 
 MODES = ("batch", "sample", "balanced")
 
@@ -12,11 +13,6 @@ MODES = ("batch", "sample", "balanced")
 def check_mode(mode: object, name: str = "hcs") -> None:
     if mode is not None and mode not in MODES:
         raise InputError(f"{name} is {mode!r}; it needs 'batch', 'sample', 'balanced' or None")
-
-
-def is_traced() -> bool:
-    """Whether tensors may be stand-ins that NumPy cannot read: under compilation, export or `torch.func`."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
 def sample_channels(

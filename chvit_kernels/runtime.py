@@ -29,6 +29,11 @@ def capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def is_traced() -> bool:
+    """Whether tensors may be stand-ins that NumPy cannot read: under compilation, export or `torch.func`."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
 def readable(x: Tensor) -> bool:
     """Whether to check the values of `x`: they exist, and reading them does not wait or the debug switch is on."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor or x.is_meta:

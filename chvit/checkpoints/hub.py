@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chvit.checkpoints import dino, own
-from chvit.checkpoints.converting import from_vit
+from chvit.checkpoints import own, vits
 from chvit.errors import InputError, require
 from chvit.models.channelvit.model import ChannelVisionTransformer
 
@@ -75,11 +74,11 @@ def _convert(name: str, fetch: Callable[[str], Path], overrides: dict[str, Any])
     settings = _settings(name, fetch("config.json"))
     path, kind = fetch("model.safetensors"), settings.get("model_type")
     source = {key.removeprefix(f"{kind}."): value.float() for key, value in own.read(path)[0].items()}
-    if dino.is_vit(source):
+    if vits.is_vit(source):
         heads = settings.get("num_heads", settings.get("num_attention_heads"))
         known = {} if heads is None else {"num_heads": heads}
         known |= {"resampling": "antialias"} if "architecture" in settings else {}  # Only timm's config has it.
-        return dino.convert(source, known, path, overrides)
+        return vits.convert(source, known, path, overrides)
     if kind not in _BLOCK:
         raise _wrong_type(name, kind)
     try:
@@ -90,7 +89,7 @@ def _convert(name: str, fetch: Callable[[str], Path], overrides: dict[str, Any])
         "num_heads": settings.get("num_attention_heads", 12),
         "norm_eps": settings.get("layer_norm_eps", 1e-12 if kind == "vit" else 1e-6),
     } | ({"resampling": "antialias"} if kind == _REGISTERS else {})
-    return from_vit(state, known, name, path, overrides)
+    return vits.from_vit(state, known, name, path, overrides)
 
 
 def _settings(name: str, path: Path) -> dict[str, Any]:

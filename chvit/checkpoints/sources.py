@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from chvit.checkpoints import dino, hub, official, own, released
+from chvit.checkpoints import hub, official, own, released, vits
 from chvit.errors import InputError
 from chvit.models.saving import Saveable
 
@@ -33,10 +33,10 @@ def read_model(source: str | os.PathLike[str], overrides: dict[str, Any], classe
     if not _is_safetensors(path):
         if path.stem in released.CHANNELS:
             return released.read(path.stem, path, overrides)
-        return dino.from_stored(official.read_pickle(path), path, overrides)
+        return vits.from_stored(official.read_pickle(path), path, overrides)
     state, header = own.read(path)
     if header is None:
-        return dino.from_stored(state, path, overrides)
+        return vits.from_stored(state, path, overrides)
     return own.restore(path, state, header, overrides, classes)
 
 

@@ -1,4 +1,4 @@
-"""Classifiers that are told which channels an image has: the three ways of the paper's Table 11."""
+"""Classifiers of pixels, and of images. These may be told an image's channels, as in the paper's Table 11."""
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from chvit_kernels.runtime import to_device
 
 CLASSIFIERS = ("linear", "separate", "embedding", "one_hot")
 _MOST_WEIGHTS = 2**28
+_PIXEL_WIDTH = 16
 
 
 class CombinationClassifier(nn.Module):
@@ -66,6 +67,27 @@ class CodedClassifier(CombinationClassifier):
 
     def _logits(self, features: Tensor, keep: Tensor) -> Tensor:
         return self.fc2(F.relu(self.fc1(features) + self.code(self.embed(keep.to(features.dtype)))))
+
+
+class DenseHead(nn.Module):
+    """A feature map [B, D, H / P, W / P] -> logits [B, K, H, W].
+
+    Each token becomes a few features for each of its pixels. A 3 x 3 filter then joins them across the patches' edges.
+    """
+
+    def __init__(self, width: int, patch_size: int, classes: int) -> None:
+        super().__init__()
+        self.patch_size = patch_size
+        self.spread = nn.Linear(width, _PIXEL_WIDTH * patch_size**2)
+        self.classify = nn.Conv2d(_PIXEL_WIDTH, classes, 3, padding=1)
+        # All pixels of a patch start alike, so that a new head draws no pattern of its own.
+        for parameter in self.spread.parameters():
+            by_pixel = parameter.data.unflatten(0, (_PIXEL_WIDTH, -1))
+            by_pixel.copy_(by_pixel[:, :1].clone())
+
+    def forward(self, grid: Tensor) -> Tensor:
+        pixels = F.pixel_shuffle(self.spread(grid.movedim(1, -1)).movedim(-1, 1), self.patch_size)
+        return self.classify(F.gelu(pixels))
 
 
 def combination_rows(keep: Tensor) -> Tensor:

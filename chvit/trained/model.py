@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from chvit.errors import InputError
 from chvit.models.base import Backbone
-from chvit.models.classifiers import CombinationClassifier, make_classifier
-from chvit.models.heads import DenseHead
+from chvit.models.classifiers import CombinationClassifier, DenseHead, make_classifier
 from chvit.models.layers.calls import Selection
 from chvit.models.layers.readout import PatchTokens
 from chvit.models.saving import Saveable

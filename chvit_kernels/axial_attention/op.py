@@ -13,7 +13,7 @@ from chvit_kernels.axial_attention.layout import Axes
 from chvit_kernels.backends import Backend, accepts_all, lazy_backend
 from chvit_kernels.checks import check_devices
 from chvit_kernels.op import Op
-from chvit_kernels.runtime import autocast_dtype, cast
+from chvit_kernels.runtime import autocast_dtype, cast, is_traced
 from chvit_kernels.trial import Maker
 
 _OP = "axial_attention"
@@ -51,7 +51,7 @@ def axial_attention(
     layout = cu_seqlens.contiguous(), cu_seqlens_host, sizes.contiguous(), host, max_seqlen, extra
     if backend != "reference":
         return OP(qkv, *layout, scale, backend)
-    if not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active():
+    if not is_traced():
         _arguments(qkv, *layout, scale)
     return reference.axial_attention(qkv, cu_seqlens, max_seqlen, sizes, extra, scale)
 

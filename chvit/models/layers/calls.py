@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from chvit.errors import InputError
-from chvit.sampling import balanced_capacity, drop_channels, is_traced, sample_channels
+from chvit.sampling import balanced_capacity, drop_channels, sample_channels
 from chvit_kernels.patch_embed.layout import selection_fault
 from chvit_kernels.patch_embed.op import RAW_DTYPES
-from chvit_kernels.runtime import debugging
+from chvit_kernels.runtime import debugging, is_traced
 
 Images = Tensor | Sequence[Tensor]
 ExtraTokens = Mapping[str, Any] | None

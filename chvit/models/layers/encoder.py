@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,24 @@ def _may_fuse(block: Any, following: Any) -> bool:
     if not (is_plain(block, Block) and is_plain(following, Block) and fusable(following.norm1, nn.LayerNorm)):
         return False
     return is_plain(block.mlp, Mlp) and block.mlp.for_kernel() is not None and idle(block.ls2)
+
+
+class Carry(NamedTuple):
+    """What one block hands to the next: the stream, and either the `branch` that is still to be added to it with the
+    drop-path factors `scale`, or the next block's first norm of it."""
+
+    stream: Tensor
+    branch: Any = None
+    scale: Tensor | None = None
+    normed: Tensor | None = None
+
+    def first(self, sequences: Sequences) -> "Carry":
+        return Carry(*[part if part is None else sequences.first(part) for part in self])
+
+    def finish(self, norm: nn.Module) -> Tensor:
+        """Under autocast the official model's last norm gives float32, so this one is not cast down."""
+        with torch.autocast(self.stream.device.type, enabled=False):
+            return add_norm(norm, self.branch.to(first_weight(norm, self.stream).dtype), self.stream, self.scale)[0]
 
 
 class Encoder(nn.ModuleList):
@@ -106,29 +124,23 @@ class Encoder(nn.ModuleList):
         done, normed, stream = self._run_plain(stream, sequences, norm, count, first_only, factors)
         if done == len(self):
             return [normed]
-        incoming: dict[str, Any] = {} if normed is None else {"normed": normed}
-        for_branch, outputs = None, []
+        carry, outputs = Carry(stream, normed=normed), []
         blocks: list[Any] = list(self)
         for index, block in enumerate(blocks[done:], done):
-            trim = first_only and self.trim_last and index == len(self) - 1
+            is_read, trim = index >= len(self) - count, first_only and self.trim_last and index == len(self) - 1
             for_attention = for_mlp = None
             if factors is not None:
                 own = factors[2 * index : 2 * index + 2]
                 for_attention, for_mlp = sequences.first(own.T).T.contiguous() if trim else own
-            incoming = {"sequences": sequences, "scales": (for_branch, for_attention), "first_only": trim} | incoming
-            if index < len(self) - count and _may_fuse(block, blocks[index + 1]):
-                stream, normed = self._run(
-                    block, stream, next_norm=NextNorm(blocks[index + 1].norm1, for_mlp), **incoming
-                )
-                incoming, for_branch = {"normed": normed}, None
-                continue
-            stream, branch = self._run(block, stream, **incoming)
-            incoming, for_branch = {"branch": branch}, for_mlp
-            if index >= len(self) - count:
-                parts = (branch, stream, for_branch)
-                if first_only and not trim:
-                    parts = tuple(None if part is None else sequences.first(part) for part in parts)  # type: ignore
-                outputs.append(_finish(norm, *parts))
+            fuses = not is_read and _may_fuse(block, blocks[index + 1])
+            stream, other = self._run(
+                block, carry.stream, sequences=sequences, branch=carry.branch, normed=carry.normed,
+                scales=(carry.scale, for_attention), first_only=trim,
+                next_norm=NextNorm(blocks[index + 1].norm1, for_mlp) if fuses else None,
+            )  # fmt: skip
+            carry = Carry(stream, normed=other) if fuses else Carry(stream, other, for_mlp)
+            if is_read:
+                outputs.append((carry.first(sequences) if first_only and not trim else carry).finish(norm))
         return outputs
 
     def _run_plain(
@@ -191,9 +203,3 @@ def _explaining_foreign_parts() -> Iterator[None]:
 
 def _recompute_on(backend: str) -> tuple[Any, Any]:
     return contextlib.nullcontext(), use_backend(backend)
-
-
-def _finish(norm: nn.Module, branch: Tensor, stream: Tensor, scale: Tensor | None) -> Tensor:
-    """Under autocast the official model's last norm gives float32, so this one is not cast down."""
-    with torch.autocast(stream.device.type, enabled=False):
-        return add_norm(norm, branch.to(first_weight(norm, stream).dtype), stream, scale)[0]

@@ -14,10 +14,9 @@ from torch import Tensor
 from chvit.errors import InputError
 from chvit.models.layers.calls import Selection
 from chvit.models.layers.sequences import Axial, Packed
-from chvit.sampling import is_traced
 from chvit_kernels.backends import current_backend
 from chvit_kernels.patch_embed import layout
-from chvit_kernels.runtime import capturing, debugging, to_device
+from chvit_kernels.runtime import capturing, debugging, is_traced, to_device
 
 
 class Plan(NamedTuple):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chvit.sampling import is_traced
+from chvit_kernels.runtime import is_traced
 
 _cache: dict[tuple[int, int, float, bool, torch.device], Tensor] = {}
 
