@@ -140,7 +140,8 @@ def test_a_file_that_changes_under_a_run_without_a_cache(plate, workers):
 
 
 def test_a_dead_worker(plate):
-    kill = At(1, lambda: multiprocessing.active_children()[0].kill())
+    others = set(multiprocessing.active_children())  # Other tests keep a pool.
+    kill = At(1, lambda: (set(multiprocessing.active_children()) - others).pop().kill())
     with pytest.raises(InputError, match=r"has died.*fewer --workers"):
         train(plate, "run", workers=1, callbacks=[kill], **TINY | {"epochs": 50})
 
