@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,14 +11,7 @@ from chvit.errors import InputError, require
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
 _PADDING = " \t\r\n\u00a0\u2009\u202f\u3000\u200b\ufeff\x1a\0"
-# How a table begins in the wide encodings: with a byte order mark, or else with a zero byte in each ASCII letter.
-_WIDE = {
-    "utf-32": rb"\xff\xfe\0\0|\0\0\xfe\xff",
-    "utf-16": rb"\xff\xfe|\xfe\xff",
-    "utf-16-le": rb"(..)*?([!-~]\0){3}",
-    "utf-16-be": rb"(..)*?(\0[!-~]){3}",
-}
-_LINES_JUDGED = 1000
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]  # what spreadsheets write
 
 
 class Table(Protocol):
@@ -48,24 +40,17 @@ def open_table(path: Path, is_key: Callable[[str], bool]) -> Table:
     return TextTable(path, is_key)
 
 
-def _encoding(path: Path) -> str:
-    """One of those that spreadsheets write. A table may be too large to hold, so its first accents decide."""
-    with path.open("rb") as file:
-        for name, beginning in _WIDE.items():
-            if re.match(beginning, file.peek(), re.DOTALL):
-                return name
-        try:
-            b"".join(itertools.islice((line for line in file if not line.isascii()), _LINES_JUDGED)).decode()
-        except UnicodeError:
-            return "cp1252"
-    return "utf-8"
-
-
 class TextTable:
     """A delimited text file. The delimiter, the encoding and the header's line are found from its content."""
 
     def __init__(self, path: Path, is_key: Callable[[str], bool]) -> None:
-        self.path, self.encoding = path, _encoding(path)
+        # The whole file must decode, but only its start is judged as prose: names and units do not read as any.
+        found = require("charset_normalizer", "data").from_path(
+            path, cp_isolation=_ENCODINGS, steps=1, chunk_size=16, threshold=1, preemptive_behaviour=False
+        )
+        if not found:
+            raise InputError(f"{path} is not a text table, or is cut short; save it as CSV in UTF-8")
+        self.path, self.encoding = path, found.best().encoding
         self._skip, self.delimiter = self._find_header(is_key)
         self._header = next(self._records(), (0, []))[1]
         while self._header and not self._header[-1]:
@@ -79,11 +64,8 @@ class TextTable:
         self.columns = [self._header[i] or f"column_{i + 1}" for i in self._kept]
 
     def _lines(self) -> Iterator[str]:
-        try:
-            with self.path.open(encoding=self.encoding, newline=None) as file:
-                yield from (line.removeprefix("\ufeff") for line in file)
-        except UnicodeError:
-            raise InputError(f"{self.path} is not a text table, or is cut short; save it as CSV in UTF-8") from None
+        with self.path.open(encoding=self.encoding, newline=None) as file:
+            yield from (line.removeprefix("\ufeff") for line in file)
 
     def _find_header(self, is_key: Callable[[str], bool]) -> tuple[int, str]:
         """The number of lines above the header, and the delimiter; failing a key, the first line with text."""
