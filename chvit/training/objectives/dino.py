@@ -1,7 +1,6 @@
 """DINO (Caron et al., 2021): a student learns to predict, from any view, what its own moving average sees."""
 
 import copy
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -10,14 +9,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from chvit.data.augment import floats
+from chvit.data.augment import Augmentation, floats
 from chvit.data.batch import Batch
 from chvit.data.pipeline import Pipeline, Prepared
 from chvit.models.layers.encoder import init_linear
 from chvit.runs.schedules import Progress, cosine
 from chvit.trained.model import RunPlan, TrainedModel
+from chvit.training.config import PretrainConfig
 from chvit.training.objectives.base import Objective, count_tokens
-from chvit.training.objectives.multicrop import GLOBAL_CROPS, Crop, MultiCrop, crop_features
+from chvit.training.objectives.multicrop import GLOBAL_CROPS, Crop, MultiCrop, crop_features, views_plan
 
 _STUDENT_TEMPERATURE = 0.1
 _CENTRE_MOMENTUM = 0.9
@@ -26,11 +26,12 @@ _CENTRE_MOMENTUM = 0.9
 class PrototypeHead(nn.Module):
     """Features [N, D] -> the cosine of their projection with each prototype, float32 [N, K]."""
 
-    def __init__(self, dim: int, hidden: int, bottleneck: int, prototypes: int) -> None:
+    def __init__(self, dim: int, config: PretrainConfig) -> None:
         super().__init__()
+        hidden, bottleneck = config.head_width, config.bottleneck
         layers = nn.Linear(dim, hidden), nn.GELU(), nn.Linear(hidden, hidden), nn.GELU(), nn.Linear(hidden, bottleneck)
         self.mlp = nn.Sequential(*layers).apply(init_linear)
-        self.prototypes = nn.Parameter(F.normalize(torch.randn(prototypes, bottleneck), dim=1))
+        self.prototypes = nn.Parameter(F.normalize(torch.randn(config.prototypes, bottleneck), dim=1))
 
     def forward(self, features: Tensor) -> Tensor:
         projected = F.normalize(self.mlp(features).float(), dim=1)
@@ -45,21 +46,12 @@ def cross_view_loss(targets: Tensor, log_student: Tensor) -> Tensor:
     return (same_view - every_pair).mean() / (len(targets) * (len(log_student) - 1))
 
 
-@dataclass(frozen=True)
-class TeacherSchedule:
-    """The temperature rises on a line from `start_temperature`; the momentum on a cosine to 1."""
-
-    start_temperature: float
-    temperature: float
-    warmup_epochs: float
-    momentum: float
-
-    def temperature_at(self, progress: Progress) -> float:
-        done = min(1.0, progress.epoch / self.warmup_epochs) if self.warmup_epochs else 1.0
-        return self.start_temperature + done * (self.temperature - self.start_temperature)
-
-    def momentum_at(self, progress: Progress) -> float:
-        return cosine(self.momentum, 1.0, progress.fraction)
+def teacher_schedule(config: PretrainConfig, progress: Progress) -> tuple[float, float]:
+    """The teacher's temperature, which rises on a line, and its momentum, which rises on a cosine to 1."""
+    assert config.teacher_momentum is not None
+    start, warmup = config.start_teacher_temperature, config.teacher_warmup_epochs
+    done = min(1.0, progress.epoch / warmup) if warmup else 1.0
+    return start + done * (config.teacher_temperature - start), cosine(config.teacher_momentum, 1.0, progress.fraction)
 
 
 class Inputs(NamedTuple):
@@ -76,23 +68,14 @@ class Dino(Objective):
 
     centre: Tensor
 
-    def __init__(
-        self,
-        model: TrainedModel,
-        head: PrototypeHead,
-        crop: MultiCrop,
-        schedule: TeacherSchedule,
-        freeze_epochs: float,
-        pipeline: Pipeline,
-    ) -> None:
+    def __init__(self, model: TrainedModel, pipeline: Pipeline, augment: Augmentation, config: PretrainConfig) -> None:
         super().__init__()
-        self.student, self.student_head = model, head
+        self.student, self.student_head = model, PrototypeHead(model.backbone.num_features, config)
         self.teacher = copy.deepcopy(model).requires_grad_(False).eval()
-        self.teacher_head = copy.deepcopy(head).requires_grad_(False)
-        self.crop, self.schedule, self.freeze_epochs = crop, schedule, freeze_epochs
-        self.register_buffer("centre", torch.zeros(len(head.prototypes)))
-        self._temperature = schedule.start_temperature
-        self.pipeline, self.untraceable = pipeline, model.backbone.untraceable
+        self.teacher_head = copy.deepcopy(self.student_head).requires_grad_(False)
+        self.pipeline, self.crop, self.config = pipeline, MultiCrop(augment, config), config
+        self.register_buffer("centre", torch.zeros(config.prototypes))
+        self._temperature, self.untraceable = config.start_teacher_temperature, model.backbone.untraceable
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -105,15 +88,15 @@ class Dino(Objective):
 
     def prepare(self, batch: Batch, progress: Progress | None = None) -> Inputs:
         if progress is not None:
-            self._temperature = self.schedule.temperature_at(progress)
+            self._temperature, _ = teacher_schedule(self.config, progress)
         prepared = self.pipeline.prepare(batch, self.training)
-        planes = len(prepared.planes.pixels)
+        planes, groups = len(prepared.planes.pixels), self.crop.groups(self.pipeline.size)
         return Inputs(
             prepared,
             self.crop.draw(batch.seeds, batch.keep.shape[1], batch.device),
-            self.crop.plans(self.student, batch.keep, planes),
+            [views_plan(self.student, batch.keep, planes, len(views), size) for views, size in groups],
             # The teacher has a plan of its own, since the student's may lack channels that input dropout took.
-            replace(self.crop, local_crops=0).plans(self.teacher, batch.keep, planes)[0],
+            views_plan(self.teacher, batch.keep, planes, GLOBAL_CROPS, self.pipeline.size),
             self.crop.drop_path(self.student, batch.seeds),
             floats(self._temperature, batch.device),
         )
@@ -130,7 +113,7 @@ class Dino(Objective):
         return {"loss": cross_view_loss(targets, log_student), "teacher_entropy": entropy, "cosines": cosines.mean(0)}
 
     def frozen(self, progress: Progress) -> list[nn.Parameter]:
-        return [self.student_head.prototypes] if progress.epoch < self.freeze_epochs else []
+        return [self.student_head.prototypes] if progress.epoch < self.config.freeze_epochs else []
 
     @torch.no_grad()
     def after_step(self, outputs: dict[str, Tensor], progress: Progress) -> None:
@@ -140,7 +123,7 @@ class Dino(Objective):
             dist.all_reduce(mean)
         self.centre.lerp_(mean, 1 - _CENTRE_MOMENTUM)
         teacher, student = _floats(self.teacher, self.teacher_head), _floats(self.student, self.student_head)
-        torch._foreach_lerp_(teacher, student, 1 - self.schedule.momentum_at(progress))
+        torch._foreach_lerp_(teacher, student, 1 - teacher_schedule(self.config, progress)[1])
 
     def save(self, path: Path) -> None:
         self.teacher.save(path)

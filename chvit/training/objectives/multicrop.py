@@ -15,6 +15,7 @@ from chvit.models.cls_methods import ClsMethods
 from chvit.models.layers.calls import Selection, ranks
 from chvit.models.layers.sequences import join
 from chvit.trained.model import RunPlan, TrainedModel
+from chvit.training.config import PretrainConfig
 from chvit.training.objectives.base import drop_path_factors
 
 GLOBAL_CROPS = 2
@@ -42,56 +43,53 @@ class Crop(NamedTuple):
 
 @dataclass(frozen=True)
 class MultiCrop:
-    """Two global views by `augment`, and `local_crops` small ones, of areas from `local_min_area` up to the smallest
-    global one. `blur` is the largest sigma of a Gaussian blur, in pixels of the view. `brightness` is as the
-    `intensity` of `augment`, with one gain and offset for all channels."""
+    """Two global views by `augment`, and the small, blurred and relit ones that `config` asks for."""
 
     augment: Augmentation
-    local_crops: int
-    local_size: int
-    local_min_area: float
-    blur: float
-    brightness: float = 0.0
+    config: PretrainConfig
 
     def groups(self, side: int) -> list[tuple[range, int]]:
         """The numbers of the global views and of the local ones, each with their size."""
-        local = range(GLOBAL_CROPS, GLOBAL_CROPS + self.local_crops)
-        return [(range(GLOBAL_CROPS), side)] + ([(local, self.local_size)] if self.local_crops else [])
+        local, size = range(GLOBAL_CROPS, GLOBAL_CROPS + self.config.local_crops), self.config.local_size or side
+        return [(range(GLOBAL_CROPS), side)] + ([(local, size)] if local else [])
 
     def draw(self, seeds: np.ndarray, channels: int, device: torch.device) -> list[Crop]:
-        local, crops = replace(self.augment, area=(self.local_min_area, self.augment.area[0])), []
-        for number in range(GLOBAL_CROPS + self.local_crops):
+        local, crops = replace(self.augment, area=(self.config.local_min_area, self.augment.area[0])), []
+        blur = self.config.blur
+        for number in range(GLOBAL_CROPS + self.config.local_crops):
             view = (self.augment if number < GLOBAL_CROPS else local).draw(seeds, channels, device, number)
             # Without this, views can be matched by their overall brightness, and nothing else need be learnt.
-            gain, offset = floats((2 * uniform(seeds, _LIGHT_STREAM + number, 2).T - 1) * self.brightness, device)
+            gain, offset = floats(
+                (2 * uniform(seeds, _LIGHT_STREAM + number, 2).T - 1) * self.config.brightness, device
+            )
             gain, offset = 1 + gain[:, None], offset[:, None]
             view = View(view.theta, view.gain * gain, view.offset * gain + offset)
-            crops.append(Crop(view, floats(self._taps(seeds, number), device) if self.blur else None))
+            crops.append(Crop(view, floats(_blur_taps(seeds, number, blur), device) if blur else None))
         return crops
 
     def apply(self, crops: list[Crop], planes: Tensor, slots: Tensor, side: int) -> list[Tensor]:
         """Planes [K, S, S] as one stack per size, view after view: [2K, S, S], then [nK, s, s] if n > 0."""
         return [torch.cat([crops[i].of_planes(planes, slots, size) for i in own]) for own, size in self.groups(side)]
 
-    def plans(self, model: TrainedModel, keep: Tensor, planes: int) -> list[RunPlan]:
-        """For the stacks of `apply`, where the batch has `planes` planes with its padding."""
-        plans = []
-        for own, size in self.groups(model.framing.img_size):
-            source = torch.cat([ranks(keep) + view * planes for view in range(len(own))])
-            plans.append(model.plan(Selection.stacked(keep.repeat(len(own), 1), size, len(own) * planes, source)))
-        return plans
-
     def drop_path(self, model: TrainedModel, seeds: np.ndarray) -> Tensor | None:
         """[V * B, R], view after view."""
-        view_seeds = uniform(seeds, _SEED_STREAM, GLOBAL_CROPS + self.local_crops).T.ravel() * 2.0**53
+        view_seeds = uniform(seeds, _SEED_STREAM, GLOBAL_CROPS + self.config.local_crops).T.ravel() * 2.0**53
         return drop_path_factors(model.backbone, view_seeds.astype(np.uint64))
 
-    def _taps(self, seeds: np.ndarray, number: int) -> np.ndarray:
-        chance, width = uniform(seeds, _BLUR_STREAM + number, 2).T
-        sigmas = np.where(chance < _BLUR_CHANCES[min(number, GLOBAL_CROPS)], self.blur * width, 0).clip(1e-3)
-        radius = math.ceil(3 * self.blur)
-        taps = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigmas[:, None]) ** 2)
-        return taps / taps.sum(1, keepdims=True)
+
+def _blur_taps(seeds: np.ndarray, view: int, most: float) -> np.ndarray:
+    """Of a Gaussian whose sigma is at most `most` pixels."""
+    chance, width = uniform(seeds, _BLUR_STREAM + view, 2).T
+    sigmas = np.where(chance < _BLUR_CHANCES[min(view, GLOBAL_CROPS)], most * width, 0).clip(1e-3)
+    radius = math.ceil(3 * most)
+    taps = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigmas[:, None]) ** 2)
+    return taps / taps.sum(1, keepdims=True)
+
+
+def views_plan(model: TrainedModel, keep: Tensor, planes: int, views: int, size: int) -> RunPlan:
+    """For one stack of `MultiCrop.apply`, where the batch has `planes` planes with its padding."""
+    source = torch.cat([ranks(keep) + view * planes for view in range(views)])
+    return model.plan(Selection.stacked(keep.repeat(views, 1), size, views * planes, source))
 
 
 def crop_features(
