@@ -5,19 +5,19 @@ from typing import Annotated
 
 import typer
 
-from chvit.data.cache import cache_root, cached_files
+from chvit.data import cache
 
 
 def cache_command(
     cache_dir: Annotated[Path | None, typer.Option(metavar="PATH", help="A --cache-dir. Default: all others.")] = None,
-    clear: Annotated[bool, typer.Option("--clear", help="Delete it. Runs in progress keep their pixels.")] = False,
+    clear: Annotated[bool, typer.Option("--clear", help="Delete it, once no run is filling it.")] = False,
 ) -> None:
     """Show how much room the pixel cache takes, or clear it."""
     total = 0
-    for folder in sorted(cache_root().glob("*")) if cache_dir is None else [cache_dir.expanduser()]:
-        if files := cached_files(folder):
+    for folder in sorted(cache.cache_root().glob("*")) if cache_dir is None else [cache_dir.expanduser()]:
+        if files := cache.cached_files(folder):
             total += (size := sum(file.stat().st_size for file in files))
             print(f"{size / 1e6:12,.1f} MB  {folder}")
-            for file in files if clear else ():
-                file.unlink()
-    print(f"{total / 1e6:12,.1f} MB  {'cleared' if clear else 'in all'}, under {cache_dir or cache_root()}")
+            if clear:
+                cache.clear(folder)
+    print(f"{total / 1e6:12,.1f} MB  {'cleared' if clear else 'in all'}, under {cache_dir or cache.cache_root()}")

@@ -60,6 +60,13 @@ def cached_files(folder: Path) -> list[Path]:
     return [file for pattern in patterns for file in folder.glob(f"v[0-9]/{pattern}")]
 
 
+def clear(folder: Path) -> None:
+    """It waits for a run that is filling the cache. Once that has mapped its packs, it no longer needs their names."""
+    with FileLock(folder / LAYOUT / "lock"):
+        for file in cached_files(folder):
+            file.unlink(missing_ok=True)
+
+
 def _key(value: object) -> str:
     return hashlib.blake2b(repr(value).encode(errors="replace"), digest_size=12).hexdigest()
 

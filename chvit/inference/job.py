@@ -25,6 +25,7 @@ from chvit.devices import autocast_dtype
 from chvit.errors import InputError
 from chvit.files import stamp
 from chvit.inference.config import TableConfig
+from chvit.inference.normalising import ignore
 from chvit.inference.pieces import FORMAT_VERSION, Pieces, PieceWriter, Results, Skipped
 from chvit.inference.processes import Team
 from chvit.inference.runner import Runner
@@ -35,7 +36,7 @@ log = logging.getLogger("chvit")
 Work = Callable[[Iterable[Row], Skip | None], Iterator[Results]]
 Finish = Callable[[Path, Iterator[Results]], None]  # writes the output to this path
 _MARKER = "unfinished.txt"
-_NOTE = "chvit keeps the finished rows of a job here. The same command with --resume goes on from them.\n"
+_NOTE = "chvit keeps the finished rows of a job here. The same command goes on from them.\n"
 
 
 def parse_shard(shard: str | None) -> tuple[int, int]:
@@ -65,11 +66,14 @@ class Job:
     def open(self, runner: Runner, rows: range | None = None) -> Path:
         """Returns a folder for further files of this job. `rows` are those to do, if not the shard's."""
         self._runner, runner.device = runner, self.team.device(runner.device)
-        self._pieces = Pieces(self.folder, _key(runner), runner.manifest.table)
-        if not self._pieces.count:
-            raise InputError(f"{runner.manifest.path} lists no images")
-        self._rows = rows or share_of(range(1, self._pieces.count + 1), *self._shard)
+        self._rows = rows or share_of(range(1, runner.manifest.count() + 1), *self._shard)
+        skip = ignore if self.config.skip_bad else None  # Without it, a missing file stops the job before any work.
+        self._pieces = Pieces(self.folder, _key(runner), runner.manifest, self._rows, skip)
         return self.folder / self._pieces.key
+
+    def digest(self, row: Row) -> str:
+        """Stands for the row and its files as they are now."""
+        return self._pieces.digest(range(row.number, row.number + 1))
 
     def run(self, description: str, work: Work, finish: Finish, expand: bool = True) -> int:
         """Returns the number of rows that `finish` got; 0 where another process has finished."""
@@ -117,14 +121,9 @@ class Job:
         if self.config.resume and self._pieces.has_others():
             raise InputError(
                 f"{self.folder} holds the work of another model, other options or other statistics; repeat that "
-                "command, or leave out --resume to start again"
+                "command, or leave out --resume to do this one"
             )
-        if is_alone and not self.config.resume:
-            if done := self._done():
-                log.warning(f"Starting again without the {done:,} finished row(s), since --resume is not given.")
-            for file in (file for file in self.folder.iterdir() if file.suffix != ".lock" and file.name != _MARKER):
-                shutil.rmtree(file) if file.is_dir() else file.unlink()
-        elif done := self._done():
+        if done := self._done():
             log.info(f"Resuming with {done:,} of {len(self._rows):,} row(s) done.")
         (self.folder / _MARKER).write_text(_NOTE)
 
@@ -140,9 +139,6 @@ class Job:
             gaps = [rows for rows, piece in self._pieces.cover(lane) if piece is None]
             if not gaps or self._is_finished():
                 return
-            for gap in () if self.config.skip_bad else gaps:
-                for _ in manifest.rows(gap, expand=False):  # finds a missing file before any work is spent
-                    pass
             with progress_bar(shown and len(lane) > 1) as bar:
                 task = bar.add_task(description, total=len(lane))
                 for gap in gaps:
@@ -188,7 +184,7 @@ class Job:
     def _say_what_is_kept(self) -> None:
         if any(self.folder.rglob("[0-9a-f]*.npz")):
             log.warning(
-                f"What was done is kept in {self.folder}. The same command with --resume goes on from there, and "
+                f"What was done is kept in {self.folder}. The same command goes on from there, and "
                 "with --skip-bad it passes over rows that cannot be read."
             )
         elif not (self.team.is_launched or self.team.is_helper):

@@ -1,5 +1,6 @@
 """A GeoTIFF of a model's answer for each pixel of a row's image."""
 
+import math
 import re
 import shutil
 from collections.abc import Iterator
@@ -16,13 +17,14 @@ from chvit.data.tables.manifest import Row
 from chvit.data.windows import Window
 from chvit.files import atomic_write
 from chvit.inference import tiles
+from chvit.inference.config import PredictConfig
 from chvit.inference.reader import Item
 from chvit.inference.runner import Runner
-from chvit.inference.tiles import Strip
+from chvit.inference.tiles import NONE_DONE, Done, Strip
 
 
 def strips(
-    runner: Runner, row: Row, window: Window, overlap: float, stride: int | None = None, done: Any = ()
+    runner: Runner, row: Row, window: Window, overlap: float, stride: int | None = None, done: Done = NONE_DONE
 ) -> Iterator[Strip]:
     """Class ids, or each band's values. A segmenter does only the window of a row that has a centre."""
     model, batch_size = runner.model, runner.config.batch_size
@@ -50,20 +52,23 @@ def class_values(names: list[str]) -> np.ndarray:
     return np.array(numbers if len(set(numbers)) == len(names) else range(len(names)))
 
 
-def write_map(runner: Runner, item: Item, path: Path, overlap: float, stride: int | None, is_alone: bool) -> np.ndarray:
+def write_map(
+    runner: Runner, item: Item, path: Path, folder: Path, config: PredictConfig, is_alone: bool
+) -> np.ndarray:
     """Returns each class's share of the pixels with data, or each band's mean over them.
 
-    Strips wait in a folder beside `path` until all are there, so a later call goes on where this one stopped. A map
+    Strips wait in `folder` until the map has been read back, so a later call goes on where this one stopped. A map
     that `is_alone`, with no table, has a progress bar and always declares a no-data value.
     """
     (row, window, info), model = item, runner.model
     is_crop = model.segments and row.centre is not None
     height, width = (window.side, window.side) if is_crop else window.planes[0][1].shape
-    folder = path.with_suffix(".strips")
     files = {(int(top), int(left)): file for file in folder.glob("[0-9]*.npz") for top, left in [file.stem.split("-")]}
-    with progress_bar(runner.config.progress and is_alone) as bar:
-        task = bar.add_task("Mapping", total=height * width, completed=sum(_load(f)[1].size for f in files.values()))
-        for top, left, values, has_data in strips(runner, row, window, overlap, stride, set(files)):
+    shapes = {corner: _load(file)[1].shape for corner, file in files.items()}
+    done = {corner: shape[0] for corner, shape in shapes.items()}
+    with progress_bar(config.progress and is_alone) as bar:
+        task = bar.add_task("Mapping", total=height * width, completed=sum(map(math.prod, shapes.values())))
+        for top, left, values, has_data in strips(runner, row, window, config.overlap, config.stride, done):
             with atomic_write(folder / f"{top}-{left}.npz") as draft:
                 np.savez_compressed(draft, values, has_data)
             files[top, left] = folder / f"{top}-{left}.npz"
@@ -80,7 +85,7 @@ def write_map(runner: Runner, item: Item, path: Path, overlap: float, stride: in
         corner = (window.top, window.left) if is_crop else (0, 0)
         profile |= grids.georeference(row.files[0].source.path, row.files[0].grid, *corner)
     totals, pixels = np.zeros(len(names)), 0
-    with atomic_write(path) as draft, grids.new_geotiff(draft, height=height, width=width, **profile) as out:
+    with atomic_write(path) as draft, grids.new_geotiff(draft, height=height, width=width, **profile) as (out, write):
         out.update_tags(TIFFTAG_SOFTWARE="chvit predict")
         if has_classes:
             out.update_tags(1, **{f"CLASS_{code}": name for code, name in zip(codes.tolist(), names, strict=True)})
@@ -96,7 +101,7 @@ def write_map(runner: Runner, item: Item, path: Path, overlap: float, stride: in
                 totals += values[:, has_data].sum(1, dtype=np.float64)
             pixels += int(has_data.sum())
             values[:, ~has_data] = profile["nodata"] or 0
-            out.write(values, window=((top, top + values.shape[1]), (left, left + values.shape[2])))
+            write(values, top, left)
     shutil.rmtree(folder)
     return (totals / max(1, pixels)).astype(np.float32)
 

@@ -96,7 +96,7 @@ def _row_by_row(
     return work
 
 
-def _mapping(runner: Runner, config: PredictConfig, drafts: Path, folder: str | None) -> Work:
+def _mapping(job: Job, runner: Runner, config: PredictConfig, drafts: Path, folder: str | None) -> Work:
     """Maps go into `drafts`. The table names them as they will lie in `folder`, which is None for a lone scene."""
 
     def work(rows: Iterable[Row], skip: Skip | None) -> Iterator[Results]:
@@ -107,8 +107,9 @@ def _mapping(runner: Runner, config: PredictConfig, drafts: Path, folder: str | 
             row = item.row
             cell = f"_{row.cell.number}" if row.cell and row.cell.number else ""
             name = f"{row.number:06d}_{Path(row.files[0].source.path).stem}{cell}.tif"
+            waiting = drafts / f"{name}.{job.digest(row)}.strips"
             try:
-                shares = maps.write_map(runner, item, drafts / name, config.overlap, config.stride, folder is None)
+                shares = maps.write_map(runner, item, drafts / name, waiting, config, folder is None)
             except InputError as error:
                 runner.reader.reject(row, error, skip)
                 continue
@@ -142,7 +143,7 @@ def _predict_scene(job: Job, runner: Runner, config: PredictConfig) -> int:
         shutil.copyfile(drafts / found.texts[0][-1], path)  # A copy, so that a kill before the job's end loses nothing.
         maps.remove_sidecars(job.out)
 
-    return job.run("Mapping", _mapping(runner, config, drafts, None), finish, expand=False)
+    return job.run("Mapping", _mapping(job, runner, config, drafts, None), finish, expand=False)
 
 
 def _predict_maps(job: Job, runner: Runner, config: PredictConfig) -> int:
@@ -173,7 +174,7 @@ def _predict_maps(job: Job, runner: Runner, config: PredictConfig) -> int:
                 (drafts / name).replace(folder / name)
             maps.remove_sidecars(folder / name)
 
-    write, work = _table(runner.manifest, ["PredictedMask"], names), _mapping(runner, config, drafts, folder.name)
+    write, work = _table(runner.manifest, ["PredictedMask"], names), _mapping(job, runner, config, drafts, folder.name)
     return job.run("Mapping", work, lambda path, results: write(path, then_move(results)))
 
 

@@ -2,19 +2,22 @@
 
 import hashlib
 import json
+import os
 import re
 import time
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from chvit.data.tables.readers import Table
+from chvit.data.images.ngff import chunk_checksum
+from chvit.data.tables.manifest import Manifest, Skip
 from chvit.errors import InputError
-from chvit.files import atomic_write
+from chvit.files import atomic_write, stamp
 
 FORMAT_VERSION = 1
 _SECONDS = 20
@@ -41,17 +44,24 @@ class Skipped(NamedTuple):
     cells: Sequence[str]
 
 
-class Pieces:
-    """A piece counts while its `key`, which stands for the model and the options, and its rows' cells are the same."""
+def _state(path: str) -> str:
+    return f"{os.path.realpath(path)} {chunk_checksum(path) if os.path.isdir(path) else stamp(path)}"
 
-    def __init__(self, folder: Path, key: str, table: Table) -> None:
-        self.folder, self.key = folder, key
-        rows = ("\x1f".join(cells).encode(errors="replace") for _, cells in table.rows())
-        self._checksums = array("I", map(zlib.crc32, rows))
-        self.count = len(self._checksums)
+
+class Pieces:
+    """A piece counts while all that made it is the same: its `key`, which stands for the model and the options, its
+    rows' cells, and the files that those lead to. Only the files of the job's own `rows` are looked at."""
+
+    def __init__(self, folder: Path, key: str, manifest: Manifest, rows: range, skip: Skip | None) -> None:
+        self.folder, self.key, self._checksums = folder, key, array("I", [0]) * rows.stop
+        state = lru_cache(maxsize=4096)(_state)  # A field's cells name the same files.
+        for row in manifest.rows(rows, skip, expand=False):
+            sources = [row.cell and row.cell.source, *(own for file in row.files for own in (file.source, file.flat))]
+            facts = [*row.cells, *(state(source.path) for source in sources if source)]
+            self._checksums[row.number] = zlib.crc32("\x1f".join(facts).encode(errors="replace"))
 
     def digest(self, rows: range) -> str:
-        return hashlib.blake2b(self._checksums[rows.start - 1 : rows.stop - 1], digest_size=8).hexdigest()
+        return hashlib.blake2b(self._checksums[rows.start : rows.stop], digest_size=8).hexdigest()
 
     def _names(self) -> list[re.Match[str]]:
         return [match for file in self.folder.glob("*.npz") if (match := _NAME.fullmatch(file.name))]

@@ -1,7 +1,7 @@
 """A model's answer for every pixel of an image of any size, a strip at a time and in bounded memory."""
 
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,8 @@ _WIDEST_PANEL = 8192
 _STRIP_BYTES = 128 << 20
 
 Run = Callable[[list[Window]], Tensor]
+Done = Mapping[tuple[int, int], int]  # the height of each strip that is finished, by its top and left
+NONE_DONE: Done = {}
 
 
 class Strip(NamedTuple):
@@ -48,9 +50,9 @@ def segmented(
     classes: int,
     overlap: float,
     batch_size: int,
-    done: Container[tuple[int, int]] = (),
+    done: Done = NONE_DONE,
 ) -> Iterator[Strip]:
-    """Class ids, from `run`'s probabilities [B, K, side, side]. Strips whose top and left are `done` are left out.
+    """Class ids, from `run`'s probabilities [B, K, side, side]. Strips that are `done` are left out.
 
     Tiles are blended with weights that fall towards their edges, where they have seen the least.
     """
@@ -78,17 +80,24 @@ def segmented(
             sums = torch.cat([sums[:, bottom - top :], torch.zeros_like(sums[:, : bottom - top])], 1)
 
 
+def _left_to_do(panels: range, height: int, lines: int, done: Done) -> Iterator[tuple[int, int, int]]:
+    """The left, top and bottom of strips of up to `lines` lines, between those that are `done` with any height."""
+    for left in panels:
+        reached = 0
+        for top, own in [*sorted((top, own) for (top, start), own in done.items() if start == left), (height, 0)]:
+            yield from ((left, line, min(top, line + lines)) for line in range(reached, top, lines))
+            reached = top + own
+
+
 def classified(
-    run: Run, planes: Planes, side: int, bands: int, stride: int, batch_size: int, done: Container[tuple[int, int]] = ()
+    run: Run, planes: Planes, side: int, bands: int, stride: int, batch_size: int, done: Done = NONE_DONE
 ) -> Iterator[Strip]:
     """Each square of `stride` pixels gets `run`'s values [B, bands] for the window of `side` that is centred on it."""
     (height, width), margin = planes[0][1].shape, side // 2 - stride // 2
     panel = _panel_width(planes, bands, max(side, stride), stride)
     lines = stride * math.ceil(batch_size / math.ceil(min(panel, width) / stride))
-    for start, top in ((start, top) for start in range(0, width, panel) for top in range(0, height, lines)):
-        if (top, start) in done:
-            continue
-        bottom, stop, reach = min(height, top + lines), min(width, start + panel), max(0, margin) + 1
+    for start, top, bottom in _left_to_do(range(0, width, panel), height, lines, done):
+        stop, reach = min(width, start + panel), max(0, margin) + 1
         part, first_line, first_column = _read(
             planes, min(top, height - stride) - reach, bottom + reach, min(start, width - stride) - reach, stop + reach
         )

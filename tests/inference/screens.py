@@ -1,5 +1,8 @@
 """Made-up fields of numbered cells, and a model without training to embed them."""
 
+import resource
+from contextlib import contextmanager
+
 import numpy as np
 import pandas as pd
 import tifffile
@@ -47,3 +50,14 @@ def read(path):
     """A result's text and its features."""
     table = pd.read_parquet(path)
     return table.filter(like="Metadata_"), table.filter(like="Cells_").to_numpy()
+
+
+@contextmanager
+def files_up_to(size):
+    """A limit on the size of files stands for a full disk."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(size), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))

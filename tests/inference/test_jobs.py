@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import tifffile
 
 from chvit.data.tables.manifest import Manifest
 from chvit.errors import InputError
@@ -15,7 +17,7 @@ from chvit.inference import embed, pieces, reader
 from chvit.inference.processes import Team
 from chvit.trained.inputs import Framing
 from tests.data.plates import read_table, write_table
-from tests.inference.screens import bare, make_screen, read
+from tests.inference.screens import bare, files_up_to, make_screen, read
 from tests.training.test_processes import ENVIRONMENT, finish, python
 
 FIELDS = 7
@@ -124,7 +126,7 @@ def test_a_bad_row_stops_the_job_and_what_is_done_is_kept(rows, caplog):
     Path("5_ER.tif").write_bytes(whole[:300])
     with pytest.raises(InputError, match=r"row 6.*5_ER\.tif"):
         run("out.parquet", bare(**FIXED))
-    assert "--resume" in caplog.text and not Path("out.parquet").exists()
+    assert "is kept in out.parquet.unfinished" in caplog.text and not Path("out.parquet").exists()
     Path("5_ER.tif").write_bytes(whole)
     with pytest.raises(InputError, match="another model, other options"):
         run("out.parquet", bare(**FIXED), resume=True, readout="mean")
@@ -144,6 +146,47 @@ def test_a_row_that_was_edited_is_done_again(rows):
     run("out.parquet", bare(**FIXED), resume=True)
     run("plain.parquet", bare(**FIXED))
     assert_same("out.parquet")
+
+
+def test_forgetting_resume_loses_no_finished_row(rows):
+    whole = Path("5_ER.tif").read_bytes()
+    os.truncate("5_ER.tif", 300)
+    for options in {}, {"readout": "mean"}:  # The second is another job, and must leave the first one's rows.
+        with pytest.raises(InputError):
+            run("out.parquet", bare(**FIXED), **options)
+    Path("5_ER.tif").write_bytes(whole)
+    model, sizes = counting(**FIXED)
+    run("out.parquet", model)
+    run("plain.parquet", bare(**FIXED))
+    assert sum(sizes) == 3 * 3
+    assert_same("out.parquet")
+
+
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("file", ["1_ER.tif", "objects.tif"])
+def test_a_row_whose_file_has_changed_is_done_again(rows, file, finished):
+    whole = Path("5_ER.tif").read_bytes()
+    if not finished:
+        os.truncate("5_ER.tif", 300)
+    with nullcontext() if finished else pytest.raises(InputError):
+        run("out.parquet", bare(**FIXED), resume=True)
+    if not finished:
+        Path("5_ER.tif").write_bytes(whole)
+    tifffile.imwrite(file, tifffile.imread(file)[::-1])
+    run("out.parquet", bare(**FIXED), resume=True)
+    run("plain.parquet", bare(**FIXED))
+    assert_same("out.parquet")
+
+
+@pytest.mark.parametrize("out", ["out.parquet", "out.csv", "out.h5ad"])
+@pytest.mark.parametrize("share", [0.7, 0.95])
+def test_a_full_disk_keeps_the_earlier_table(rows, out, share):
+    run(out, bare(**FIXED))
+    earlier = Path(out).read_bytes()
+    with files_up_to(share * len(earlier)), pytest.raises(OSError, match="cannot be written"):
+        run(out, bare(**FIXED))
+    assert Path(out).read_bytes() == earlier and run(out, bare(**FIXED)) == 3 * FIELDS
+    assert_tidy()
 
 
 def test_bad_rows_are_listed_and_passed_over(rows):

@@ -1,6 +1,7 @@
 """Bands on one grid, points on the map, regions, and maps of whole scenes."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ from chvit.training import train
 from chvit.training.config import TrainConfig
 from chvit.training.prepare import prepare
 from tests.data.plates import TINY, read_table, write_table
-from tests.inference.screens import bare, read
+from tests.inference.screens import bare, files_up_to, read
 
 CRS, EAST, NORTH, SIDE = "EPSG:32633", 500_000, 5_000_000, 96
 BANDS = {"B02": 10, "B05": 20, "B01": 60}
@@ -184,8 +185,34 @@ def test_a_stopped_map_goes_on_from_its_strips(scene, monkeypatch):
     assert not Path("map.tif.ovr").exists()
 
 
-@given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 9), st.integers(1, 12), st.integers(1, 7))
-def test_every_pixel_gets_the_window_round_its_square(height, width, side, stride, batch_size):
+def test_a_full_disk_keeps_the_earlier_map_and_the_strips(scene, monkeypatch):
+    train("scene.csv", "run", **SMALL | {"epochs": 1})
+    predict("run", "scene.csv", "map.tif")
+    earlier = Path("map.tif").read_bytes()
+    with files_up_to(len(earlier) - 1), pytest.raises(OSError, match="could not write the whole map"):
+        predict("run", "scene.csv", "map.tif")
+    assert Path("map.tif").read_bytes() == earlier
+    monkeypatch.setattr("chvit.inference.runner.Runner.outputs", None)  # Every strip is there.
+    predict("run", "scene.csv", "map.tif")
+    assert Path("map.tif").read_bytes() == earlier
+
+
+def test_the_strips_of_a_band_that_has_changed_are_made_again(scene, monkeypatch):
+    train("scene.csv", "run", **SMALL | {"epochs": 2})
+    predict("run", "scene.csv", "before.tif")
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(maps.grids, "new_geotiff", None)
+        predict("run", "scene.csv", "map.tif")
+    for band, metres in BANDS.items():
+        write(f"{band}.tif", np.tri(SIDE * 10 // metres, dtype=np.uint16) * 300, metres, nodata=0)
+    predict("run", "scene.csv", "map.tif", resume=True)
+    predict("run", "scene.csv", "plain.tif")
+    assert Path("map.tif").read_bytes() == Path("plain.tif").read_bytes() != Path("before.tif").read_bytes()
+
+
+@given(*[st.integers(1, most) for most in (40, 40, 9, 12, 30, 30)], st.sets(st.integers(0, 9)))
+def test_every_pixel_gets_the_window_round_its_square(height, width, side, stride, batch_size, resumed_size, kept):
+    """Also where some strips are `kept` from a command with another batch size."""
     image, found = np.arange(height * width, dtype=np.float32).reshape(height, width), np.full((height, width), -1.0)
 
     def middles(windows):
@@ -193,7 +220,11 @@ def test_every_pixel_gets_the_window_round_its_square(height, width, side, strid
             [[w.planes[0][1][:][w.top + side // 2 - stride // 2, w.left + side // 2 - stride // 2]] for w in windows]
         )
 
-    for top, left, values, _ in tiles.classified(middles, [(0, image, None)], side, 1, stride, batch_size):
+    classified = partial(tiles.classified, middles, [(0, image, None)], side, 1, stride)
+    strips = [strip for number, strip in enumerate(classified(batch_size)) if number in kept]
+    strips += classified(resumed_size, {(strip.top, strip.left): len(strip.has_data) for strip in strips})
+    assert sum(strip.has_data.size for strip in strips) == image.size
+    for top, left, values, _ in strips:
         found[top : top + values.shape[1], left : left + values.shape[2]] = values[0]
     tops, lefts = (np.minimum(np.arange(n) // stride * stride, max(0, n - stride)) for n in (height, width))
     assert np.array_equal(found, image[tops][:, lefts])

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ import chvit
 from chvit.analysis import probe
 from chvit.cli.app import app
 from chvit.data import store
+from chvit.data.cache import _PackWriter
 from chvit.data.tables.manifest import Manifest
 from chvit.errors import InputError
 from chvit.files import atomic_write
@@ -156,6 +158,30 @@ def test_the_cache_holds_each_file_once_keeps_its_limit_and_can_be_cleared(plate
     monkeypatch.setattr(shutil, "disk_usage", lambda _: (0, 0, 2100))
     same(train(plate, "d", cache_dir="cache/full", **TINY), expected)
     assert cached_bytes() == images / 2 + 1024
+
+
+def test_clearing_the_cache_waits_for_a_run_that_fills_it(plate, monkeypatch):
+    clearing, write = threading.Thread(target=CliRunner().invoke, args=(app, ["cache", "--clear"])), _PackWriter._write
+
+    def write_and_clear(writer, pixels):
+        place = write(writer, pixels)
+        if clearing.ident is None:
+            clearing.start()
+            clearing.join(0.5)
+        return place
+
+    monkeypatch.setattr(_PackWriter, "_write", write_and_clear)
+    model = train(plate, "run", **TINY)
+    clearing.join()
+    assert cached_bytes() == 0
+    same(model, train(plate, "plain", cache=False, **TINY))
+
+
+def test_a_resumed_run_has_the_switches_that_a_models_file_leaves_out(plate):
+    switches = {"grad_checkpointing": True, "bfloat16_stream": True}
+    train(plate, "run", **TINY | {"epochs": 1, "model_args": TINY["model_args"] | switches})
+    resumed = train(plate, "run", resume=True, epochs=2).backbone
+    assert resumed.grad_checkpointing and resumed.bfloat16_stream
 
 
 def test_cached_packs_keep_no_file_open(plate, monkeypatch):

@@ -1,8 +1,10 @@
 """Georeference: which grid the files of a row share, points on it, and GeoTIFFs that lie on it."""
 
+import errno
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -93,13 +95,23 @@ def georeference(path: str, grid: Grid | None, top: int, left: int) -> dict[str,
 
 
 @contextmanager
-def new_geotiff(path: Path, **profile: Any) -> Iterator[Any]:
-    """An open, compressed GeoTIFF that can be written window by window."""
-    tiled = min(profile["height"], profile["width"]) >= 256
-    with (
-        gdal_settings(),
-        require("rasterio", "data").open(
-            path, "w", "GTiff", compress="deflate", tiled=tiled, bigtiff="if_safer", **profile
-        ) as file,
-    ):
-        yield file
+def new_geotiff(path: Path, **profile: Any) -> Iterator[tuple[Any, Callable[[np.ndarray, int, int], None]]]:
+    """An open, compressed GeoTIFF, and `write(values [bands, h, w], top, left)`.
+
+    GDAL does not raise what fails as it closes a file, so all that was written is read back.
+    """
+    rasterio, checksums = require("rasterio", "data"), dict[object, int]()
+    profile |= {"compress": "deflate", "tiled": min(profile["height"], profile["width"]) >= 256, "bigtiff": "if_safer"}
+
+    def write(values: np.ndarray, top: int, left: int) -> None:
+        window = (top, top + values.shape[1]), (left, left + values.shape[2])
+        file.write(values, window=window)
+        checksums[window] = zlib.crc32(values.tobytes())
+
+    with gdal_settings(), suppress(rasterio.RasterioIOError):
+        with rasterio.open(path, "w", "GTiff", **profile) as file:
+            yield file, write
+        with rasterio.open(path) as file:
+            if all(zlib.crc32(file.read(window=window).tobytes()) == own for window, own in checksums.items()):
+                return
+    raise OSError(errno.EIO, "GDAL could not write the whole map, most often for lack of room; free some space")

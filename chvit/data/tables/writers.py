@@ -1,6 +1,7 @@
 """Tables written as they come, and safe to open in a spreadsheet."""
 
 import csv
+import io
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -102,6 +103,36 @@ def _parquet(
             flush()
 
 
+class _LateErrors(io.FileIO):
+    """A file that raises a failed write only when it is closed, or by `check`. HDF5 crashes once it has seen one."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = error
+            return size or 0
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self.check()
+
+
 @contextmanager
 def _anndata(
     path: Path, text_columns: Sequence[str], number_columns: Sequence[str], types: Sequence[Any]
@@ -109,7 +140,7 @@ def _anndata(
     """The numbers go into `X` as they come. The texts wait in a Parquet file, and enter `obs` a column at a time."""
     h5py, pandas = require("h5py", "data"), require("pandas", "anndata")
     write_element = require("anndata.io", "anndata").write_elem
-    with h5py.File(path, "w") as file, drafting(path.with_suffix(".parquet")) as waiting:
+    with _LateErrors(path, "w+") as raw, h5py.File(raw, "w") as file, drafting(path.with_suffix(".parquet")) as waiting:
         file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
         width = len(number_columns)
         growing = {"maxshape": (None, width), "chunks": (max(1, (1 << 16) // width), width)}
@@ -123,6 +154,7 @@ def _anndata(
                 origins.extend(rows)
                 matrix.resize(len(matrix) + len(numbers), 0)
                 matrix[len(matrix) - len(numbers) :] = numbers
+                raw.check()
 
             yield write
         # Named after the manifest's row and the place among its cells, so that shards can be joined.

@@ -47,7 +47,8 @@ class Carry(NamedTuple):
     normed: Tensor | None = None
 
     def first(self, sequences: Sequences) -> "Carry":
-        return Carry(*[part if part is None else sequences.first(part) for part in self])
+        scale = None if self.scale is None else sequences.first(self.scale)
+        return Carry(sequences.first(self.stream), sequences.first(self.branch), scale)
 
     def finish(self, norm: nn.Module) -> Tensor:
         """Under autocast the official model's last norm gives float32, so this one is not cast down."""
