@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 IN_PARALLEL = $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 ON_NULL_GPU = $(BIN)/python -m tests.null_gpu --arch $(CARDS) -m pytest -q tests/gpu_path tests/tools
 # What depends on Triton's version. The tables of GPUs other than sm_80 and sm_90 are left to the venv's, to save time.
-TRITON_TESTS = $(BIN)/python -m pytest -q -m "(kernel or compiles) and not gpu" -k "not cuda and not other_gpus"
+TRITON_TESTS = $(BIN)/python -m pytest -q -m "(kernel or compiles) and not gpu and not other_gpus" -k "not cuda"
 
 .PHONY: demo parity test test-all test-further test-slow test-null-gpu test-oldest test-newest lint bench gpu
 
@@ -26,8 +26,9 @@ test-all: test
 test-further: $(VENV)/.with-test build/oldest build/newest
 	$(MAKE) --jobs 2 --keep-going --output-sync test-oldest test-null-gpu test-newest test-slow
 
+# The slow cases of compiling for sm_80 and sm_90 run on the oldest Triton and on the newest, and not a third time here.
 test-slow: $(VENV)/.with-test
-	$(IN_PARALLEL) -m "slow and not null_gpu" $(ARGS)
+	$(IN_PARALLEL) -m "slow and (other_gpus or not compiles)" $(ARGS)
 
 # One process sees a card of each architecture that has a tile table. The commands take the first.
 test-null-gpu: $(VENV)/.with-test
@@ -41,7 +42,8 @@ test-oldest: build/oldest
 # torch pins one Triton, which may be behind the newest.
 test-newest: export PYTHONPATH := $(CURDIR)/build/newest
 test-newest: build/newest $(VENV)/.with-test
-	$(TRITON_TESTS) tests/kernels/test_gpu_targets.py tests/models/test_golden.py
+	$(TRITON_TESTS) tests/kernels/test_gpu_targets.py tests/kernels/scale_attention/test_triton_compiles.py \
+		tests/models/test_golden.py
 
 lint: $(VENV)/.with-test
 	$(BIN)/ruff check .

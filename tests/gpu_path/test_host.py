@@ -12,9 +12,10 @@ from chvit_kernels.attention.ragged import clear_padding
 from chvit_kernels.launching import Launcher
 from tests import null_gpu
 
-pytestmark = [pytest.mark.null_gpu, pytest.mark.oldest_torch]
+pytestmark = pytest.mark.null_gpu
 
 
+@pytest.mark.oldest_torch
 def test_a_launcher_takes_the_kernel_that_triton_would_take():
     constants = {"WIDTH": 8, "BLOCK": 2048}
     launch = Launcher(clear_padding, torch.device("cuda", 0), **constants)

@@ -8,6 +8,7 @@ import torch
 from chvit.models.catalog import MODELS
 from chvit_kernels import use_backend, varlen_attention
 from chvit_kernels.backends import recording
+from tests.gpu_path.cards import EVERYTHING
 from tests.gpu_route import assert_triton_ran
 from tests.proof import DEVICE, DTYPES, assert_error_rule
 
@@ -37,9 +38,15 @@ def passes(model, images, dtype=torch.float32):
     return out, torch.cat([gradient.flatten() for gradient in gradients])
 
 
+def cases():
+    """ChannelViT in each dtype, and the others in that of training. CHVIT_COMPILE_ALL=1 runs the whole product."""
+    for case, (name, keywords) in CASES.items():
+        for dtype in DTYPES if EVERYTHING or name == "channelvit_small" else [torch.bfloat16]:
+            yield pytest.param(name, keywords, dtype, id=f"{case}-{dtype}")
+
+
 @pytest.mark.slow_except(name="channelvit_small", dtype=torch.bfloat16)
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("name", "keywords"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize(("name", "keywords", "dtype"), list(cases()))
 def test_a_model_gives_the_references_output_and_gradients(name, keywords, dtype):
     model = MODELS[name].build(in_chans=2, img_size=32, **keywords).to(DEVICE).eval()
     with torch.no_grad():  # New weights are so small that a block would hardly show.

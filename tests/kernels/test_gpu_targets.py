@@ -110,6 +110,7 @@ def test_attention_with_tensor_descriptors():
 
 
 @pytest.mark.slow
+@pytest.mark.other_gpus
 @pytest.mark.parametrize("arch", OTHER_ARCHS)
 def test_the_tables_of_other_gpus_at_the_headline_shapes(arch):
     for launch, *args in HEADLINE:
