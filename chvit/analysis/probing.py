@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from chvit.analysis.classifiers import fit_linear, nearest_neighbours
 from chvit.analysis.config import ProbeConfig
+from chvit.data.holding_out import choose_splits
 from chvit.data.splits import SPLITS, TRAIN, UNUSED, VAL
 from chvit.data.tables.manifest import Manifest
 from chvit.data.targets import LabelledRows
 from chvit.errors import InputError, require
 from chvit.inference.runner import ModelLike, Runner
 from chvit.models.cls_methods import ClsMethods
-from chvit.options import read_config
+from chvit.options import read_config, warn_unused
 from chvit.runs import report
 from chvit.runs.folder import RunFolder
 from chvit.runs.schedules import default_batch_size
@@ -48,7 +49,7 @@ def probe(
     run = _open_folder(model, Path(out), overwrite)
     runner = Runner(model, manifest, settings)
     runner.model.check_embeds()
-    rows = _labelled_rows(runner.manifest, settings, runner.framing.crop_size or runner.framing.img_size)
+    rows = _labelled_rows(model, runner.manifest, settings, runner.framing.crop_size or runner.framing.img_size)
     assert rows.labels is not None
     classes, splits, training = rows.classes, rows.splits, len(rows.rows_of(TRAIN))
     batch_size = min(settings.probe_batch_size or default_batch_size(training), training)
@@ -81,8 +82,7 @@ def probe(
             "knn": _accuracy(votes, truth[split]),
             "majority": _accuracy(truth[TRAIN].bincount().argmax(), truth[split]),
         }
-    record = {"manifest": str(runner.manifest.path.resolve()), "table": runner.manifest.digest()}
-    with run.writing(settings, splits, **record):
+    with run.writing(settings, rows, runner.manifest, table=runner.manifest.digest()):
         # The classifier knows only the channels that it was fitted on.
         wanted = settings.channels and runner.reader.wanted
         (with_channels(probed, wanted) if wanted else probed).save(run.model)
@@ -116,12 +116,13 @@ def _blocks(backbone: Any, asked: int | None) -> int:
     return asked or min(_BLOCKS, most)
 
 
-def _labelled_rows(manifest: Manifest, config: ProbeConfig, side: int) -> LabelledRows:
+def _labelled_rows(model: ModelLike, manifest: Manifest, config: ProbeConfig, side: int) -> LabelledRows:
     """Without a `split` column, they are split as `train` would split them."""
-    points_on: set[object] = set()
-    grid = manifest.grid if manifest.has_centres else None
-    rows = LabelledRows(manifest, config.label, "classify", config.group, lambda row: points_on.add(grid and row.files))
-    rows.choose_splits(manifest, config, grid[2:] if grid and len(points_on) == 1 else None, side, None)
+    rows, reason = LabelledRows(manifest, config.label, group=config.group), "the manifest has a `split` column"
+    warn_unused(config, manifest.has_splits, reason, "group", "split_by_row", "val_fraction")
+    if not manifest.has_splits:
+        scene = manifest.grid[2:] if manifest.has_centres and not rows.fields.any() and manifest.grid else None
+        choose_splits(rows, config, side, scene, earlier=RunFolder.labels_learnt_by(model, rows, manifest.digest()))
     rows.check_training_rows(manifest, config.label, "classify")
     if (rows.splits == TRAIN).all():
         remedy = "mark some as val or test" if manifest.has_splits else "raise --val-fraction, or add rows"

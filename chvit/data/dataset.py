@@ -14,7 +14,6 @@ import numpy as np
 
 from chvit.data import statistics
 from chvit.data.channels import ChannelMatcher, check_renamed
-from chvit.data.config import SplitConfig
 from chvit.data.images.axes import ReadOptions
 from chvit.data.images.objects import number_at
 from chvit.data.limits import MAX_MASK_CLASSES
@@ -63,7 +62,6 @@ class ImageSet(LabelledRows):
         group: Sequence[str] | None = None,
     ) -> None:
         self.store, self.masks = store, masks
-        self.boxes: np.ndarray | None = None  # [n, 4]: top, left, height and width, where rows are parts of one scene
         requests: dict[Request, tuple[int, int, int | None]] = {}  # each file's entry, and its first row and line
         image_ids: dict[tuple[object, ...], int] = {}
         images: list[_Image] = []
@@ -186,18 +184,20 @@ class ImageSet(LabelledRows):
         is_scene = len(self._sizes) == 1 and (self.has_centres or (self.masks and len(self) == 1))
         return self._sizes[0].tolist() if is_scene else None
 
-    def _split_scene(self, labels: np.ndarray, edges: list[np.ndarray], side: int, config: SplitConfig) -> None:
-        """Each region of a mask that has labels becomes a row."""
-        if self.masks is None or self.has_centres:
-            return super()._split_scene(labels, edges, side, config)
+    def split_scene(self, edges: list[np.ndarray], fraction: float, seed: int) -> None:
+        """Each region of a lone mask that has labels becomes a row, if some can be held out."""
+        assert self.masks is not None
         spans = itertools.product(*(itertools.pairwise(own.tolist()) for own in edges))
         boxes = np.array([(top, left, bottom - top, right - left) for (top, bottom), (left, right) in spans])
         found = (self.masks.counts(part_of(self.mask(0), box)) for box in boxes.tolist())
         counts = np.array([[own[value] for value in self.masks.values] for own in found])
         labelled = counts.any(1)
-        if (held := regions_held_out(counts[labelled], config.val_fraction, config.seed)).any():
-            self.boxes, self._image = boxes[labelled], np.zeros(len(held), np.int32)
-            self.splits = np.where(held, VAL, TRAIN).astype(np.int8)
+        if (held := regions_held_out(counts[labelled], fraction, seed)).any():
+            self.cut_into(boxes[labelled], np.where(held, VAL, TRAIN))
+
+    def cut_into(self, boxes: np.ndarray, splits: np.ndarray) -> None:
+        self.boxes, self._image, self.splits = boxes, np.zeros(len(boxes), np.int32), splits.astype(np.int8)
+        self.fields = np.zeros(len(boxes), np.int32)
 
     @property
     def has_centres(self) -> bool:

@@ -1,14 +1,14 @@
 """Which rows train and which validate, where the manifest does not say: by class, by group, or by region of a scene."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from chvit.errors import InputError
-
 SPLITS = ("train", "val", "test")
 STORED_SPLITS = (*SPLITS, "unused")  # A run leaves out the rows whose crops touch those that it validates on.
 TRAIN, VAL, TEST, UNUSED = range(4)
+NEW = -1  # of a row that an earlier run has not seen
 _SPELLINGS = {"training": "train", "valid": "val", "validate": "val", "validation": "val", "testing": "test"}
 _LEAST_REGIONS, _LEAST_SIDE = 4, 16
 
@@ -56,12 +56,6 @@ def group_split(labels: np.ndarray, groups: np.ndarray, fraction: float, seed: i
         if (held[classes] + counts < totals[classes]).all() and not held[classes].any():
             held[classes] += counts
             splits[rows] = VAL
-    if not held.any():
-        raise InputError(
-            f"none of the {len(members)} group(s) of --group can be held out without taking a whole class out of "
-            "training; name a finer column (well, not plate), or add a `split` column. "
-            "`train` also takes --val-fraction 0"
-        )
     return splits
 
 
@@ -78,16 +72,17 @@ def edges_of(size: Sequence[int], region: int) -> list[np.ndarray]:
 
 
 def split_points(
-    centres: np.ndarray, labels: np.ndarray, edges: list[np.ndarray], side: int, fraction: float, seed: int
+    points: np.ndarray, labels: np.ndarray, edges: list[np.ndarray], side: int, fraction: float, seed: int
 ) -> np.ndarray:
-    """Each point's split. One whose crop would overlap a crop that is held out is unused."""
-    ys, xs = np.floor(centres[:, ::-1] + 0.5).T
+    """The split of each of `points` [n, 3]: its image, x and y. One whose crop reaches a held-out region is unused."""
+    (images, xs, ys), rows, columns = points.T, len(edges[0]), len(edges[1])
 
     def region_at(down: int, across: int) -> np.ndarray:
-        return np.digitize(ys + down, edges[0][1:-1]) * len(edges[1]) + np.digitize(xs + across, edges[1][1:-1])
+        row = images * rows + np.digitize(ys + down, edges[0][1:-1])
+        return row * columns + np.digitize(xs + across, edges[1][1:-1])
 
     own = region_at(0, 0)
-    counts = np.zeros((len(edges[0]) * len(edges[1]), labels.max() + 1))
+    counts = np.zeros(((images.max() + 1) * rows * columns, labels.max() + 1))
     np.add.at(counts, (own, labels), 1)
     step = max(1, min(np.diff(edge).min() for edge in edges))
     reach = [*range(1 - side, side - 1, step), side - 1]
@@ -97,6 +92,14 @@ def split_points(
         if (mine := labels == label).any() and held[near[mine]].any(1).all():
             held[near[mine.argmax()]] = False
     return np.where(held[own], VAL, np.where(held[near].any(1), UNUSED, TRAIN)).astype(np.int8)
+
+
+def may_overlap(points: np.ndarray, others: np.ndarray, side: int) -> np.ndarray:
+    """bool for each of `points`: whether its crop lies in a square of `side` next to that of one of `others`."""
+    taken = set(map(tuple, (others // [1, side, side]).tolist()))
+    around = list(itertools.product((-1, 0, 1), repeat=2))
+    squares = (points // [1, side, side]).tolist()
+    return np.array([any((image, x + i, y + j) in taken for i, j in around) for image, x, y in squares], bool)
 
 
 def regions_held_out(counts: np.ndarray, fraction: float, seed: int) -> np.ndarray:

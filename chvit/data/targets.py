@@ -1,4 +1,4 @@
-"""What a model is to learn of each row (a class, classes joined by |, or a number), and which rows it learns from."""
+"""What a model is to learn of each row: a class, classes joined by |, or a number."""
 
 import logging
 import re
@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from chvit.data.config import SplitConfig
-from chvit.data.splits import SPLITS, TRAIN, VAL, edges_of, group_split, region_for, split_points, stratified_split
+from chvit.data.fields import Fields, SeenRows
+from chvit.data.splits import SPLITS, TRAIN
 from chvit.data.tables.manifest import Manifest, Row
 from chvit.errors import InputError
 from chvit.names import fold
-from chvit.options import warn_unused
 from chvit.trained.inputs import MaskCoding
 
 log = logging.getLogger("chvit")
@@ -63,17 +62,19 @@ class LabelledRows:
 
     `labels` [n] are class ids, and for several classes the rarest of each row, which a split goes by.
     `values` are uint8 [n, K] of a row's classes, or float32 [n, 1] of its number, whose one "class" is the column.
+    Without a `split` column, `groups` [n] number the rows that belong on one side of a split.
     """
 
     masks: MaskCoding | None = None
+    boxes: np.ndarray | None = None  # [n, 4]: top, left, height and width, where rows are parts of one scene
 
     def __init__(
         self,
         manifest: Manifest,
-        label: str | None,
-        task: str,
-        group: Sequence[str] | None,
-        visit: Callable[[Row], None],
+        label: str | None = None,
+        task: str = "classify",
+        group: Sequence[str] | None = None,
+        visit: Callable[[Row], None] = lambda row: None,
     ) -> None:
         column = None if label is None else manifest.column(label, "--label")
         group_columns = [manifest.column(name, "--group") for name in group or () if not manifest.has_splits]
@@ -81,6 +82,7 @@ class LabelledRows:
         group_ids: dict[tuple[str, ...], int] = {}
         targets: Any = array("f" if task == "regress" else "i")
         groups, splits, centres = array("i"), array("b"), array("f")
+        fields = None if manifest.has_splits else Fields(manifest)
         for row in manifest:
             try:
                 visit(row)
@@ -95,7 +97,11 @@ class LabelledRows:
                 manifest.reject(row.number, row.line, row.cells, error, None)
             splits.append(SPLITS.index(row.split or "train"))
             centres.extend(row.centre or ())
-        self.groups = np.asarray(groups) if group_columns else None
+            if fields:
+                fields.add(row)
+        if fields:
+            self.fields, self.contents = fields.of_rows(), fields.contents()
+            self.groups, self.grouped_by = (np.asarray(groups), ",".join(group)) if group else fields.groups()
         self.splits = np.asarray(splits)  # all TRAIN without a `split` column, until `choose_splits`
         self.centres = np.asarray(centres).reshape(-1, 2) if manifest.has_centres else None
         self.classes: list[str] = []
@@ -140,38 +146,9 @@ class LabelledRows:
         assert self.labels is not None
         return np.bincount(self.labels[rows], minlength=len(self.classes))
 
-    def choose_splits(
-        self, manifest: Manifest, config: SplitConfig, scene: Sequence[int] | None, side: int | None, region: int | None
-    ) -> int | None:
-        """Set `splits`, unless the manifest has them. Returns the side of the regions that were held out, or 0.
-
-        `scene` is the size of the one image that all rows are points or the mask of, if there is one. `side` is that
-        of the windows on it. No pixel of a region that is validated on is trained on.
-        """
-        warn_unused(config, manifest.has_splits, "the manifest has a `split` column", "group", "val_fraction")
-        if manifest.has_splits:
-            return region
-        if region is None and scene and self.groups is None and (len(self) == 1 if self.masks else manifest.grid):
-            region = region_for(scene, side, self.centres is not None)
-        labels = np.zeros(len(self), np.int32) if self.labels is None else self.labels
-        if region and config.val_fraction:
-            if scene is None:
-                raise InputError(
-                    "--region splits one scene with a mask or with points; for several images, use --group"
-                )
-            self._split_scene(labels, edges_of(scene, region), side or 96, config)
-            if VAL in self.splits:
-                return region
-            log.warning(f"No region of {region} px can be held out without half of some class; see `train --region`.")
-        if self.groups is not None:
-            self.splits = group_split(labels, self.groups, config.val_fraction, config.seed)
-        else:
-            self.splits = stratified_split(labels, config.val_fraction, config.seed)
-        return 0
-
-    def _split_scene(self, labels: np.ndarray, edges: list[np.ndarray], side: int, config: SplitConfig) -> None:
-        assert self.centres is not None
-        self.splits = split_points(self.centres, labels, edges, side, config.val_fraction, config.seed)
+    def seen(self) -> SeenRows:
+        pixels = np.zeros((len(self), 2)) if self.centres is None else np.floor(self.centres + 0.5)
+        return SeenRows(self.contents, self.fields, pixels.astype(np.int32), self.splits)
 
     def check_training_rows(self, manifest: Manifest, label: str | None, task: str) -> None:
         """Refuse rows that a model could not learn its classes from."""

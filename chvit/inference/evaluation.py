@@ -3,14 +3,16 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from chvit.data.splits import NEW, STORED_SPLITS
 from chvit.data.tables.manifest import Row
+from chvit.data.targets import LabelledRows
 from chvit.errors import InputError, require
 from chvit.inference.config import EvalConfig, RowsConfig
 from chvit.inference.runner import ModelLike, Runner
@@ -20,6 +22,8 @@ from chvit.runs.folder import RunFolder
 from chvit.runs.receipt import Receipt
 
 log = logging.getLogger("chvit")
+
+_NAMES = dict(enumerate(STORED_SPLITS)) | {NEW: "test"}
 
 
 def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = None, **options: Any) -> dict[str, Any]:
@@ -60,26 +64,37 @@ def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = No
 
 
 def select_rows(runner: Runner, config: RowsConfig, run: RunFolder | None) -> tuple[str, Callable[[], Iterator[Row]]]:
-    """By the `split` column; without one, by the split that the run made, if it was made of this manifest."""
-    manifest = runner.manifest
-    digest = manifest.digest() if run is not None and not manifest.has_splits else ""
+    """By the `split` column; without one, by the split that each row had in the run. Rows new to it are "test"."""
+    manifest, run = runner.manifest, run if run is not None and not runner.manifest.has_splits else None
+    digest = "" if run is None else manifest.digest()
+    is_same = run is not None and run.splits_of(digest) is not None
+    earlier = None if run is None or is_same else run.earlier(LabelledRows(manifest), digest)
+    is_known = is_same or (earlier is not None and bool((earlier.splits != NEW).any()))
 
-    def with_splits() -> Iterable[tuple[Row, str | None]]:
-        made = run.splits_of(digest) if run is not None and digest else None
-        if run is None or made is None:
-            return ((row, row.split) for row in manifest)
-        if config.split != "all" and (regions := run.read_record().get("regions")):
-            return ((row._replace(box=tuple(box)), split) for row in manifest for *box, split in regions)
-        return zip(manifest, made, strict=False)
+    def with_splits() -> Iterator[tuple[Row, str | None]]:
+        if run is None or not is_known:
+            yield from ((row, row.split) for row in manifest)
+            return
+        names = run.splits_of(digest) if earlier is None else (_NAMES[split] for split in earlier.splits.tolist())
+        regions = run.read_record().get("regions") if config.split != "all" else None
+        for row, name in zip(manifest, names or (), strict=False):
+            if regions and name != "test":
+                yield from ((row._replace(box=tuple(box)), split) for *box, split in regions)
+            else:
+                yield row, name
 
     counts = Counter(split for _, split in with_splits())
-    split = config.split or next((name for name in ("test", "val") if counts[name]), "all")
+    split = config.split or next(
+        (name for name in (("val", "test") if is_known else ("test", "val")) if counts[name]), "all"
+    )
+    if config.split is None and split == "val" and counts["test"]:
+        log.info(f"{counts['test']:,} row(s) are new to the run; --split test takes those.")
     if split != "all" and not counts[split]:
         cause = "has no `split` column" if counts[None] else f"has no row whose split is {split}"
         raise InputError(f"{manifest.path} {cause}; pass --split all to score every row")
     if config.split is None and counts["train"] and split == "all":
         log.warning("No row was held out, so the training rows are taken.")
-    if config.split is None and counts[None] and run is not None:
+    if config.split is None and counts[None] and run is not None and earlier is None:
         log.warning(
             f"{manifest.path} has no `split` column and is not the very table that the run was trained on, so every "
             "row is taken, any training rows among them too. --split all says that this is meant."

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from chvit.data.batch import Batch
 from chvit.data.loader import EvaluationBatches, TrainingBatches, load
 from chvit.data.progress import progress_bar
-from chvit.data.splits import SPLITS, TRAIN, VAL
+from chvit.data.splits import TRAIN, VAL
 from chvit.devices import autocast, autocast_dtype, device_type, is_first_process
 from chvit.errors import InputError
 from chvit.runs.folder import RunFolder
@@ -62,11 +62,8 @@ def fit(
     fabric.launch()  # the ranks meet here, so each has looked at the folder before rank 0 writes to it
     with ExitStack() as stack:
         if fabric.is_global_zero:
-            record: dict[str, Any] = {"manifest": str(data.manifest.path.resolve()), "table": data.images.table_digest}
-            if (boxes := data.images.boxes) is not None:
-                splits = [SPLITS[split] for split in data.images.splits]
-                record["regions"] = [[*box, split] for box, split in zip(boxes.tolist(), splits, strict=True)]
-            stack.enter_context(run.writing(data.config, data.images.splits, data=fingerprint, **record))
+            record = {"data": fingerprint, "table": data.images.table_digest}
+            stack.enter_context(run.writing(data.config, data.images, data.manifest, **record))
         fabric.barrier()
         status = "failed"
         try:

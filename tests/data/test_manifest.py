@@ -206,5 +206,4 @@ def test_a_group_split_keeps_groups_whole_and_classes_on_both_sides(wells_per_cl
 
 
 def test_groups_that_are_the_classes_cannot_be_split():
-    with pytest.raises(InputError, match="name a finer column"):
-        group_split(np.array([0, 0, 1, 1]), np.array([0, 0, 1, 1]), 0.2, 0)
+    assert VAL not in group_split(np.array([0, 0, 1, 1]), np.array([0, 0, 1, 1]), 0.2, 0)

@@ -1,5 +1,7 @@
 """Slips that would give a wrong result in silence, or cost a user a file."""
 
+import shutil
+
 import pytest
 import yaml
 
@@ -27,17 +29,18 @@ def test_a_crop_size_needs_centres(trained, tmp_path):
         embed(run, manifest, tmp_path / "e.csv", crop_size=8)
 
 
-def test_a_run_that_starts_from_another_treats_pixels_alike(trained, tmp_path, caplog):
+def test_a_run_that_starts_from_another_treats_pixels_alike(trained, tmp_path):
     _, manifest, run = trained
     train(manifest, tmp_path / "a", init=str(run), epochs=1, accelerator="cpu")
     train(manifest, tmp_path / "b", init=str(run), epochs=1, accelerator="cpu", normalize="dataset")
     configs = [yaml.safe_load((tmp_path / name / "config.yaml").read_text()) for name in "ab"]
     assert [(config["clip"], config["normalize"]) for config in configs] == [(1, "image"), (1, "dataset")]
-    assert "--init was trained with --group Metadata_Well" in caplog.text
+    assert read_table(tmp_path / "a/splits.csv") == read_table(run / "splits.csv")
 
 
 def test_eval_says_when_it_cannot_tell_the_training_rows(trained, tmp_path, caplog):
     table, manifest, run = trained
+    run = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("splits.npz"))  # as format 2 has it
     assert evaluate(run, manifest, tmp_path)["images"] < len(table)
     assert "training rows" not in caplog.text
     assert evaluate(run, write_table(manifest.with_name("sorted.csv"), table[::-1]), tmp_path)["images"] == len(table)

@@ -1,0 +1,129 @@
+"""By default, the rows that validate share nothing with those that a model has trained on."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from chvit.analysis import probe
+from chvit.errors import InputError
+from chvit.inference import evaluate
+from chvit.training import train
+from tests.data.plates import read_table, write_table
+
+SIDE = 8
+QUICK = {"model_args": {"embed_dim": 16, "depth": 1, "num_heads": 1}, "epochs": 1, "accelerator": "cpu"}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def image(name, size=32):
+    np.save(name, np.random.default_rng(list(name.encode())).normal(size=(size, size)).astype(np.float32))
+    return f"{name}.npy"
+
+
+def cells(fields, **columns):
+    """Four in each field, with the field's label."""
+    return [
+        {"path": image(f"f{field}"), "x": x, "y": y, "label": "ab"[field // 2 % 2]}
+        | {name: of(field) for name, of in columns.items()}
+        for field in fields
+        for x in (8, 24)
+        for y in (8, 24)
+    ]
+
+
+def splits(run):
+    return np.array([row["split"] for row in read_table(f"{run}/splits.csv")])
+
+
+def trained(rows, run="run", **options):
+    train(write_table(f"{run}.csv", rows), run, **{"crop_size": SIDE} | QUICK | options)
+    return splits(run)
+
+
+def on_both_sides(rows, split, *columns):
+    keys = [{tuple(rows[i][name] for name in columns) for i in np.flatnonzero(split == s)} for s in ("train", "val")]
+    assert all(keys)
+    return keys[0] & keys[1]
+
+
+def test_the_cells_of_a_field_stay_together_unless_rows_are_asked_for(caplog):
+    caplog.set_level("INFO", "chvit")
+    rows = cells(range(20))
+    assert not on_both_sides(rows, trained(rows), "path") and "whole groups by field" in caplog.text
+    assert on_both_sides(rows, trained(rows, "by_row", split_by_row=True), "path")
+
+
+def test_so_do_the_fields_of_a_well_on_its_plate():
+    rows = cells(range(40), Metadata_Well=lambda field: f"A{field // 2 % 2}", Plate=lambda field: field // 4)
+    assert not on_both_sides(rows, split := trained(rows), "Plate", "Metadata_Well") and (split == "val").sum() == 32
+
+
+def test_so_do_images_that_share_a_mask():
+    rows = [{"path": image(f"date{date}_{tile}", 16), "mask": f"m{tile}.npy"} for tile in range(5) for date in range(4)]
+    for tile in range(5):
+        np.save(f"m{tile}", np.tri(16, k=tile, dtype=np.uint8))
+    assert not on_both_sides(rows, trained(rows, crop_size=None), "mask")
+
+
+def test_one_well_for_each_class_is_refused():
+    with pytest.raises(InputError, match=r"whole groups by well.*--split-by-row"):
+        trained(cells(range(8), well=lambda field: field // 2 % 2))
+
+
+@pytest.mark.parametrize(("scenes", "size"), [(1, 128), (2, 128), (1, 60)])
+def test_no_crop_of_a_point_overlaps_one_on_the_other_side(scenes, size):
+    rng, files = np.random.default_rng(0), [image(f"scene{i}", size) for i in range(scenes)]
+    (x, y), scene, label = rng.integers(size, size=(2, 300)), rng.integers(scenes, size=300), rng.integers(2, size=300)
+    split = trained([{"path": files[scene[i]], "x": x[i], "y": y[i], "label": label[i]} for i in range(300)])
+    near = (abs(x - x[:, None]) < SIDE) & (abs(y - y[:, None]) < SIDE) & (scene == scene[:, None])
+    assert not near[split == "val"][:, split == "train"].any()
+    assert (split == "train").sum() > 2 * (split == "val").sum() > 60
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+def test_eval_knows_its_rows_after_the_table_is_edited_and_the_files_are_renamed(by_row):
+    rows = cells(range(12))
+    trained(rows, split_by_row=by_row)
+    before = evaluate("run", "run.csv")
+    for row in rows:
+        row |= {"path": shutil.copy(row["path"], f"renamed_{row['path']}"), "note": "checked"}
+    write_table("edited.csv", rows[::-1] + cells([12, 14], note=str))
+    assert evaluate("run", "edited.csv") == before and before["split"] == "val"
+    assert evaluate("run", "edited.csv", split="test")["images"] == 8
+    assert evaluate("run", write_table("other.csv", cells([16, 18])))["split"] == "all"
+
+
+def test_a_probe_and_a_new_run_keep_the_split_and_so_does_its_resume():
+    rows = cells(range(20))
+    first = trained(rows, seed=5)
+    more = rows + [row | {"x": 16} for row in rows[::4]] + cells(range(20, 40))
+    tuned = trained(more, "tuned", init="run", model_args=None)
+    probe("run", "tuned.csv", "probe", epochs=1)
+    for split in tuned, splits("probe"):
+        assert (split[:80] == first).all() and "val" in split[100:] and not on_both_sides(more, split, "path")
+    assert (trained(rows, "afresh") != first).any()
+    shutil.rmtree("run")
+    Path("tuned/splits.csv").unlink()
+    train("tuned.csv", "tuned", resume=True, epochs=2)
+    assert (splits("tuned") == tuned).all()
+
+
+def test_a_model_that_has_learnt_every_label_cannot_be_scored():
+    trained(cells(range(12)), val_fraction=0)
+    with pytest.raises(InputError, match="trained on every row"):
+        probe("run", "run.csv", "probe", epochs=1)
+
+
+def test_a_point_added_beside_a_held_out_one_is_not_trained_on():
+    rows = [
+        {"path": image("s", 128), "x": x, "y": y, "label": x % 3} for x in range(4, 128, 8) for y in range(4, 128, 8)
+    ]
+    first = trained(rows)
+    split = trained(rows + [row | {"x": row["x"] + 1} for row in rows], "tuned", init="run", model_args=None)
+    assert (split[:256] == first).all() and set(split[256:][first == "val"]) == {"unused"} and "train" in split[256:]
