@@ -22,9 +22,9 @@ import torch
 from torch import Tensor, nn
 
 from chvit.errors import InputError
-from chvit.models.cls_methods import ClsMethods
 from chvit.models.layers import calls
 from chvit.models.layers.readout import GatedPool
+from chvit.models.official_methods import OfficialMethods
 from chvit.trained.model import TrainedModel
 from chvit_kernels.axial_attention.reference import sees
 
@@ -37,7 +37,7 @@ Channels = Sequence[int | str] | None
 
 def backbone_of(model: nn.Module) -> Any:
     backbone = model.backbone if isinstance(model, TrainedModel) else model
-    if not isinstance(backbone, ClsMethods):
+    if not isinstance(backbone, OfficialMethods):
         raise InputError(f"the model is a {type(backbone).__name__}; only a ChannelViT or a ViT can be explained")
     return backbone
 

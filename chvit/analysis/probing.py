@@ -18,7 +18,7 @@ from chvit.data.tables.manifest import Manifest
 from chvit.data.targets import LabelledRows
 from chvit.errors import InputError, require
 from chvit.inference.runner import ModelLike, Runner
-from chvit.models.cls_methods import ClsMethods
+from chvit.models.official_methods import OfficialMethods
 from chvit.options import read_config, warn_unused
 from chvit.runs import report
 from chvit.runs.folder import RunFolder
@@ -110,7 +110,7 @@ def _open_folder(model: ModelLike, out: Path, overwrite: bool) -> RunFolder:
 
 
 def _blocks(backbone: Any, asked: int | None) -> int:
-    most = len(backbone.blocks) if isinstance(backbone, ClsMethods) else 1
+    most = len(backbone.blocks) if isinstance(backbone, OfficialMethods) else 1
     if asked is not None and asked > most:
         raise InputError(f"--blocks is {asked}, and this model has features after {most}; lower it or leave it out")
     return asked or min(_BLOCKS, most)

@@ -30,7 +30,7 @@ class ProbedModel(TrainedModel):
         keywords = self._for_backbone(x, mask, channels, plan)
         if self.blocks == 1:
             return self.backbone.forward_features(x, **keywords)
-        return self.backbone.last_features(x, self.blocks, **keywords)
+        return self.backbone.last_cls_tokens(x, self.blocks, **keywords)
 
     def set_classifier(self, weight: Tensor, bias: Tensor) -> None:
         """Take one linear layer over `block_features`: [K, blocks * D] and [K]."""

@@ -175,7 +175,7 @@ class _Loop:
         fetched = self._fetch(batches)
         self._seed(progress.step, self.fabric.global_rank)
         parts = [Part(batch.share, objective.prepare(batch, progress)) for batch in fetched]
-        outputs = self.step.run(parts, objective.frozen(progress))
+        outputs = self.step.run(parts, objective.frozen(progress))  # The objective's `forward` gives the loss.
         objective.after_step(outputs, progress)
         if self.step_done is not None:
             self.step_done.record()

@@ -1,7 +1,8 @@
 """Made-up fields of numbered cells, and a model without training to embed them."""
 
+import io
 import resource
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 
 import numpy as np
 import pandas as pd
@@ -58,6 +59,7 @@ def files_up_to(size):
     soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (int(size), hard))
     try:
-        yield
+        with redirect_stderr(io.StringIO()):  # pytest keeps it in a file.
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))

@@ -146,7 +146,7 @@ def test_a_malformed_block_is_refused_by_name():
 
 def test_a_second_derivative_by_any_weight_is_refused():
     model, x = build(), torch.randn(1, 8, 32, device=DEVICE, requires_grad=True)
-    _, sequences = model.tokenize(torch.randn(1, 3, 8, 8, device=DEVICE))
+    _, sequences = model.packed_tokens(torch.randn(1, 3, 8, 8, device=DEVICE))
     rows = x[0].repeat(2, 1)[:13]
     with use_backend("torch"), runs() as lengths:
         (gradient,) = torch.autograd.grad(model.blocks(rows, sequences, model.norm).sum(), x, create_graph=True)

@@ -1,5 +1,6 @@
 """Every model takes `plan(...)` and `forward(x, plan=)`, and gives what its plain call gives."""
 
+import inspect
 import subprocess
 import sys
 
@@ -47,6 +48,20 @@ def test_a_plan_gives_what_the_call_gives(name):
 def test_an_unknown_keyword_is_refused(kind):
     with pytest.raises(TypeError, match="unexpected keyword argument 'drop_path'"):
         kind(drop_path=0.1)
+
+
+@pytest.mark.parametrize("name", ["channelvit", "vit", "multivit", "fan"])
+def test_the_signature_lists_the_official_keywords_in_order(name):
+    names = list(inspect.signature(type(MODELS[name]())).parameters)
+    assert names[:4] == ["img_size", "patch_size", "in_chans", "num_classes"] and "keywords" not in names
+
+
+@pytest.mark.parametrize("name", ["channelvit", "vit"])
+def test_a_subclass_may_use_everyday_names(name):
+    model, x = MODELS[name](), torch.randn(2, 3, 32, 32)
+    expected = model(x), model.feature_map(x), model.get_intermediate_layers(x)
+    model.embed = model.encode = model.tokenize = model.features = torch.nn.Identity()
+    torch.testing.assert_close((model(x), model.feature_map(x), model.get_intermediate_layers(x)), expected)
 
 
 def test_importing_chvit_loads_no_reader_and_no_trainer():

@@ -17,7 +17,7 @@ from chvit.models.layers.block import Block, NormLayer
 from chvit.models.layers.calls import ExtraTokens, Images
 from chvit.models.layers.encoder import init_linear
 from chvit.models.layers.sequences import Packed
-from chvit.models.transformer import Settings, Transformer
+from chvit.models.transformer import Settings, Transformer, takes_settings
 
 _CLASS_BLOCKS, _FREQUENCIES = 2, 16
 
@@ -93,6 +93,7 @@ class ConvPatchEmbed(nn.Module):
 class FAN(Transformer):
     """`stem` is "conv" or "linear": how patches are embedded. Absent channels are treated as by the ViT."""
 
+    @takes_settings
     def __init__(self, *official: Any, stem: str = "conv", **keywords: Any) -> None:
         settings = Settings(*official, **keywords)
         super().__init__(settings)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from chvit.errors import InputError
 from chvit.models.baselines.vit import VisionTransformer
 from chvit.models.layers.calls import Call, ExtraTokens, Images, available_planes
-from chvit.models.transformer import Settings, Transformer
+from chvit.models.transformer import Settings, Transformer, takes_settings
 from chvit_kernels.runtime import to_device
 
 _OF_THE_WHOLE = {"in_chans", "num_classes", "enable_sample", "hcs", "input_drop", "channel_names"}
@@ -23,6 +23,7 @@ class MultiViT(Transformer):
     reads = "branches"
     untraceable = "a MultiViT deals the images out to its ViTs on the host"
 
+    @takes_settings
     def __init__(self, *official: Any, pooling: str = "mean", **keywords: Any) -> None:
         settings = Settings(*official, **keywords)
         super().__init__(settings)

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from chvit.models.cls_methods import ClsMethods
 from chvit.models.layers import positions
 from chvit.models.layers.calls import Call, ExtraTokens, Images
 from chvit.models.layers.intake import Sampler, rescale
 from chvit.models.layers.sequences import Packed, join, pack
-from chvit.models.transformer import Settings
+from chvit.models.official_methods import OfficialMethods
+from chvit.models.transformer import Settings, takes_settings
 from chvit.sampling import sample_channels
 
 
@@ -28,9 +28,10 @@ class PatchEmbed(Sampler):
         return self.proj(x).flatten(2).mT
 
 
-class VisionTransformer(ClsMethods):
+class VisionTransformer(OfficialMethods):
     """A drop-in for the official baseline, with the call forms of ChannelViT."""
 
+    @takes_settings
     def __init__(self, *official: Any, memory_tokens: int = 0, gated_pool: bool = False, **keywords: Any) -> None:
         settings = Settings(*official, **keywords)
         super().__init__(settings, memory_tokens=memory_tokens, gated_pool=gated_pool)
@@ -45,9 +46,9 @@ class VisionTransformer(ClsMethods):
         self, x: Images, extra_tokens: ExtraTokens = None, *, drop_path: Tensor | None = None, **selection: Any
     ) -> Tensor:
         """The normed CLS token of each image: [B, D]. As officially, `head` is not applied."""
-        return self.encode(*self.tokenize(x, extra_tokens, **selection), drop_path)
+        return self.encode_packed(*self.packed_tokens(x, extra_tokens, **selection), drop_path)
 
-    def embed(self, call: Call) -> tuple[Tensor, Packed]:
+    def embed_packed(self, call: Call) -> tuple[Tensor, Packed]:
         parts = []
         for pixels, plan in call.parts:
             patches = self.patch_embed(self._mixed(pixels, plan), sampled=True)

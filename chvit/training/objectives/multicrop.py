@@ -11,9 +11,9 @@ from torch import Tensor
 
 from chvit.data.augment import Augmentation, View, floats
 from chvit.data.batch import uniform
-from chvit.models.cls_methods import ClsMethods
 from chvit.models.layers.calls import Selection, ranks
 from chvit.models.layers.sequences import join
+from chvit.models.official_methods import OfficialMethods
 from chvit.trained.model import RunPlan, TrainedModel
 from chvit.training.config import PretrainConfig
 from chvit.training.objectives.base import drop_path_factors
@@ -100,9 +100,9 @@ def crop_features(
     A ChannelViT or a ViT takes all of them in one ragged pass; any other model takes one pass per size.
     """
     backbone, calls = model.backbone, [(x[None], plan.backbone) for x, plan in zip(stacks, plans, strict=True)]
-    if isinstance(backbone, ClsMethods):
-        parts = [backbone.tokenize(x, plan=plan) for x, plan in calls]
-        return backbone.encode(*join(parts, padded=backbone.reads == "tokens"), drop_path)
+    if isinstance(backbone, OfficialMethods):
+        parts = [backbone.packed_tokens(x, plan=plan) for x, plan in calls]
+        return backbone.encode_packed(*join(parts, padded=backbone.reads == "tokens"), drop_path)
     images = [plan.keep.shape[0] for plan in plans]
     factors = [{}] * len(calls) if drop_path is None else [{"drop_path": own} for own in drop_path.split(images)]
     return torch.cat([backbone.forward_features(x, plan=p, **own) for (x, p), own in zip(calls, factors, strict=True)])

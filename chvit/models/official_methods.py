@@ -15,8 +15,8 @@ from chvit.models.layers.sequences import Packed, join, pack
 from chvit.models.transformer import Settings, Transformer
 
 
-class ClsMethods(Transformer):
-    """For a model that `embed`s a call as packed tokens, encodes them with `blocks`, and reads CLS.
+class OfficialMethods(Transformer):
+    """For a model that embeds a call as packed tokens, encodes them with `blocks`, and reads CLS.
 
     A sequence opens with `num_extra_tokens` rows: CLS, then the `memory_tokens` rows of `memory`.
     """
@@ -28,7 +28,7 @@ class ClsMethods(Transformer):
     blocks: Encoder
     norm: nn.Module
 
-    def embed(self, call: Call) -> tuple[Tensor, Packed]:
+    def embed_packed(self, call: Call) -> tuple[Tensor, Packed]:
         """The tokens [T, D] of a planned call, and their sequences."""
         raise NotImplementedError
 
@@ -36,7 +36,7 @@ class ClsMethods(Transformer):
         """For each plane of `length` tokens: its first row, then the last three fields of `PatchTokens`."""
         raise NotImplementedError
 
-    def encode(self, tokens: Tensor, sequences: Packed, drop_path: Tensor | None = None) -> Tensor:
+    def encode_packed(self, tokens: Tensor, sequences: Packed, drop_path: Tensor | None = None) -> Tensor:
         """Packed tokens -> each image's normed CLS token, [B, D]. With `gated_pool`, it is gated."""
         if self.gated_pool:
             return self._read(self.blocks(tokens, sequences, self.norm, drop_path=drop_path), sequences)
@@ -47,10 +47,10 @@ class ClsMethods(Transformer):
         features = self.pool(rows, sequences, self.num_extra_tokens) if self.gated_pool else sequences.first(rows)
         return sequences.by_image(features)
 
-    def tokenize(self, x: Images, extra_tokens: ExtraTokens = None, **selection: Any) -> tuple[Tensor, Packed]:
+    def packed_tokens(self, x: Images, extra_tokens: ExtraTokens = None, **selection: Any) -> tuple[Tensor, Packed]:
         """Any call form as packed tokens. As officially, a user's own `prepare_tokens` takes effect."""
         if not self._is_overridden("prepare_tokens"):
-            return self.embed(self._planned(x, extra_tokens, **selection))
+            return self.embed_packed(self._planned(x, extra_tokens, **selection))
         given = {name: value for name, value in selection.items() if value is not None}
         tokens = self.prepare_tokens(x, *([] if extra_tokens is None else [extra_tokens]), **given)
         return pack(tokens) if isinstance(tokens, Tensor) else join([pack(one[None]) for one in tokens])
@@ -66,7 +66,7 @@ class ClsMethods(Transformer):
             )
         call = self._planned(x, extra_tokens, **selection)
         (down, across), chosen = self._one_grid(x), getattr(call.parts[0][1], "chosen", None)
-        tokens, sequences = self.embed(call)
+        tokens, sequences = self.embed_packed(call)
         rows = self.blocks(tokens, sequences, self.norm, drop_path=drop_path)
         length = down * across if chosen is None else chosen.shape[1]
         return PatchTokens.read(self._read(rows, sequences), rows, length, *self._places(call, sequences, length))
@@ -77,9 +77,9 @@ class ClsMethods(Transformer):
             raise InputError("a feature map needs every patch; leave out patches, or use forward_tokens")
         return self.forward_tokens(x, extra_tokens, **keywords).mean_over_channels().mT.unflatten(2, self._one_grid(x))
 
-    def last_features(self, x: Images, blocks: int, **selection: Any) -> Tensor:
+    def last_cls_tokens(self, x: Images, blocks: int, **selection: Any) -> Tensor:
         """The normed CLS tokens after the last `blocks` blocks, side by side and the last one last."""
-        tokens, sequences = self.tokenize(x, **selection)
+        tokens, sequences = self.packed_tokens(x, **selection)
         found = self.blocks.last_outputs(tokens, sequences, self.norm, blocks, first_only=not self.gated_pool)
         if self.gated_pool:
             found = [*map(sequences.first, found[:-1]), self.pool(found[-1], sequences, self.num_extra_tokens)]
@@ -87,19 +87,19 @@ class ClsMethods(Transformer):
 
     def prepare_tokens(self, x: Images, extra_tokens: ExtraTokens = None, **selection: Any) -> Any:
         """The input of the first block: [B, L, D], or a list of [L, D] where lengths differ."""
-        tokens, sequences = self.embed(self._planned(x, extra_tokens, **selection))
+        tokens, sequences = self.embed_packed(self._planned(x, extra_tokens, **selection))
         return sequences.unpack(tokens.to(self.pos_embed.dtype))
 
     def get_intermediate_layers(
         self, x: Images, extra_tokens: ExtraTokens = None, n: int = 1, **selection: Any
     ) -> list[Any]:
         """The normed tokens after each of the last `n` blocks, each shaped as by `prepare_tokens`."""
-        tokens, sequences = self.tokenize(x, extra_tokens, **selection)
+        tokens, sequences = self.packed_tokens(x, extra_tokens, **selection)
         return [sequences.unpack(rows) for rows in self.blocks.last_outputs(tokens, sequences, self.norm, n)]
 
     def get_last_selfattention(self, x: Images, extra_tokens: ExtraTokens = None, **selection: Any) -> Any:
         """The last block's attention: [B, H, L, L], or a list of [H, L, L] where lengths differ."""
-        rows, sequences = self.tokenize(x, extra_tokens, **selection)
+        rows, sequences = self.packed_tokens(x, extra_tokens, **selection)
         last: Any = self.blocks[-1]
         rows = self.blocks[:-1](rows, sequences, nn.Identity()) if len(self.blocks) > 1 else rows
         if sequences.axial is not None:
@@ -166,7 +166,7 @@ class ClsMethods(Transformer):
         return F.pad(table[:1], (0, 0, 0, self.memory_tokens)) if self.memory_tokens else table[:1]
 
     def _table(self) -> Tensor:
-        """The stored position table [1 + g * g, D], in float32 at least, for `embed`."""
+        """The stored position table [1 + g * g, D], in float32 at least, for `embed_packed`."""
         if self._is_overridden("interpolate_pos_encoding"):
             raise InputError(
                 "interpolate_pos_encoding was overridden, and the fused embedding does not call it; override "
