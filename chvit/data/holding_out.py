@@ -95,8 +95,9 @@ def _split_afresh(
     else:
         rows.splits = splits.group_split(labels, rows.groups, fraction, config.seed)
     if VAL not in rows.splits:
+        smaller = f"lower --crop-size from {side or 96}, " if region else ""
         raise InputError(
-            f"rows are held out in {by}, and none can be without taking a class out of training; {_REMEDY}. "
+            f"rows are held out in {by}, and none can be without taking a class out of training; {smaller}{_REMEDY}. "
             "`train` also takes --val-fraction 0"
         )
     log.info(f"Rows are held out in {by}.")
