@@ -85,6 +85,16 @@ def asked_for(ops: tuple[str, ...], backend: str) -> tuple[str, ...]:
     return _while_tracing(ops, backend, _scope.backend, os.environ.get("CHVIT_BACKEND", ""))
 
 
+def each_asked_for(ops: tuple[str, ...]) -> Mapping[str, str]:
+    """The backend of each op, if it were called alone with "auto"."""
+    return _each_asked_for(ops, _scope.backend, os.environ.get("CHVIT_BACKEND", ""))
+
+
+@functools.cache
+def _each_asked_for(ops: tuple[str, ...], scope: str, variable: str) -> Mapping[str, str]:
+    return {op: _asked_for((op,), "auto", scope, variable)[0] for op in ops}
+
+
 @run_while_tracing
 def _while_tracing(*settings: Any) -> tuple[str, ...]:
     return _asked_for(*settings)
@@ -132,6 +142,10 @@ def recording() -> Iterator[dict[str, set[str]]]:
         yield ran
     finally:
         del _recordings[id(ran)]
+
+
+def is_recording() -> bool:
+    return bool(_recordings)
 
 
 @run_while_tracing

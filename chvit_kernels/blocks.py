@@ -4,7 +4,8 @@ It launches the same steps as the ops do. But it checks, chooses its backends an
 run, and each block is one node for autograd. Where that will not do, `accepts` says so, and the ops serve.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +16,15 @@ from chvit_kernels.attention import op as varlen_op
 from chvit_kernels.attention.lengths import Lengths
 from chvit_kernels.axial_attention import op as axial_op
 from chvit_kernels.axial_attention.layout import Axes
-from chvit_kernels.backends import asked_for
+from chvit_kernels.backends import each_asked_for, is_recording
 from chvit_kernels.chain import steps
 from chvit_kernels.chain.choices import HIDDEN, LINEAR, LINEAR_NORM, NORM
 from chvit_kernels.chain.passes import is_too_small
+from chvit_kernels.dispatch import table_of_choices
 from chvit_kernels.op import Op, Results, first_order, is_watched, needs_gradient, needs_the_formula
-from chvit_kernels.runtime import autocast_dtype, cast
+from chvit_kernels.runtime import Recycler, autocast_dtype, cast
 
-_OPS = varlen_op.OP, axial_op.OP, cls_op.OP, LINEAR, HIDDEN, LINEAR_NORM, NORM
+_NAMES = tuple(op.name for op in (varlen_op.OP, axial_op.OP, cls_op.OP, LINEAR, HIDDEN, LINEAR_NORM, NORM))
 _CAST = 5  # So many of the `Weights` take the dtype of the products.
 
 
@@ -54,7 +56,7 @@ class Block(NamedTuple):
 def accepts(normed: Tensor, stream: Tensor, blocks: Sequence[Block], factors: Tensor | None) -> bool:
     """Whether `run` may stand in for the ops on these inputs: ordinary tensors, and well-formed blocks of one form."""
     weights = [weight for block in blocks for weight in block.weights]
-    tensors, asked = (normed, stream, factors, *weights), _asked()
+    tensors, asked = (normed, stream, factors, *weights), each_asked_for(_NAMES)
     has_kernels = stream.is_cpu or (stream.is_cuda and torch.version.hip is None)
     if is_watched(tensors) or needs_the_formula(tensors) or needs_gradient([factors]) or not has_kernels:
         return False
@@ -84,8 +86,10 @@ def run(
     `factors` [2 * blocks, T] are those of drop-path. `closing` is the dtype of the last norm, if it closes the model.
     With `first_only`, the last block computes only the first row of each sequence: [B, D].
     """
-    dtype, shared = autocast_dtype(normed), _Shared(layout.checked())
+    dtype, asked, recycler = autocast_dtype(normed), each_asked_for(_NAMES), Recycler(outputs=True)
     normed, rows = cast(normed, dtype), [None] * (2 * len(blocks)) if factors is None else factors.contiguous().unbind()
+    form = factors is None, closing, first_only, torch.is_grad_enabled(), *blocks[0][1:], *asked.values()
+    shared = _Shared(layout.checked(), asked, table_of_choices(normed, stream, layout, *blocks[0].weights, *form))
     for index, (block, casts) in enumerate(zip(blocks, _casts(blocks, dtype), strict=True)):
         last = index == len(blocks) - 1
         first = shared.lengths.cu[:-1] if last and first_only else None
@@ -94,13 +98,11 @@ def run(
         if needs_gradient((normed, stream, *block.weights)):
             normed, stream = _Node.apply(call, normed, stream, *block.weights)
         else:
-            normed, stream = _add_attention(call, normed, stream)[:2]
-            normed, stream = _add_mlp(call, normed, stream, keep=False)[:2]
+            # The first block chooses the backends, and the last may differ from the others.
+            with recycler if 0 < index < len(blocks) - 1 and not torch.is_grad_enabled() else nullcontext():
+                normed, stream = _add_attention(call, normed, stream)[:2]
+                normed, stream = _add_mlp(call, normed, stream, keep=False)[:2]
     return normed, stream
-
-
-def _asked() -> dict[str, str]:
-    return {op.name: asked_for((op.name,), "auto")[0] for op in _OPS}
 
 
 def _casts(blocks: Sequence[Block], dtype: torch.dtype) -> list[Any]:
@@ -125,20 +127,19 @@ def _take(rows: Any, first: Tensor | None) -> Any:
 class _Shared:
     """What the blocks of a run share: the layout, and each step's backend, as found for the first block."""
 
-    def __init__(self, layout: Lengths | Axes) -> None:
-        self.layout, self._asked = layout, _asked()
+    def __init__(self, layout: Lengths | Axes, asked: Mapping[str, str], chosen: dict[Any, Callable[..., Any]]) -> None:
+        self.layout, self._asked, self.chosen, self.recycler = layout, asked, chosen, Recycler()
         self.op, self.lengths = (axial_op.OP, layout.lengths) if isinstance(layout, Axes) else (varlen_op.OP, layout)
-        self._chosen: dict[Any, Callable[..., Any]] = {}
 
     def step(self, step: steps.ChainStep, *inputs: Any) -> Any:
         key = step, inputs[0].shape, inputs[1].shape
-        if (chosen := self._chosen.get(key)) is None:
-            chosen = self._chosen[key] = step.select(self._asked[step.op], *inputs)
+        if (chosen := self.chosen.get(key)) is None:
+            chosen = self.chosen[key] = step.select(self._asked[step.op], *inputs)
         return chosen(*inputs)
 
     def attention(self, op: Op, direction: str, args: Sequence[Any], *before: Tensor) -> Any:
-        if (chosen := self._chosen.get((op, direction))) is None:
-            chosen = self._chosen[op, direction] = getattr(op.select(self._asked[op.name], *args), direction)
+        if (chosen := self.chosen.get((op, direction))) is None:
+            chosen = self.chosen[op, direction] = getattr(op.select(self._asked[op.name], *args), direction)
         return chosen(*before, *args)
 
 
@@ -237,6 +238,8 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> Results:
         saved, needed = ctx.saved_tensors, Weights(*ctx.needs_input_grad[3:])
+        if is_recording():
+            ctx.shared.chosen = {}
 
         def gradients() -> Results:
             *d_middle, d_fc1, d_fc2, d_fc1_bias, late = _mlp_backward(ctx.shared, needed, *d_outputs, *saved[:8])
@@ -247,4 +250,5 @@ class _Node(torch.autograd.Function):
             biases = d_qkv_bias, d_proj_bias, d_fc1_bias, d_fc2_bias
             return None, *d_inputs, d_qkv, d_proj, d_fc1, d_fc2, *biases, *d_norm, *d_next_norm
 
-        return first_order("a block", gradients, *d_outputs, *saved)  # The saved stream depends on every input.
+        with ctx.shared.recycler:
+            return first_order("a block", gradients, *d_outputs, *saved)  # The saved stream depends on every input.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from chvit_kernels import chooser
-from chvit_kernels.backends import Backend, BackendError, backends_of, record, untimed, warm_ups
+from chvit_kernels.backends import Backend, BackendError, backends_of, is_recording, record, untimed, warm_ups
 from chvit_kernels.runtime import capturing, tf32_allowed
 from chvit_kernels.trial import TIMED_BYTES, Trial
 
@@ -21,6 +21,7 @@ _MAX_REMEMBERED = 256
 _CPU_MARGIN = 1.25  # Timings on a shared CPU are noisy, so only a clear gain overrules the untimed choice.
 
 dispatchers: list["Dispatcher"] = []
+_tables: dict[Hashable, dict[Any, Any]] = {}
 
 
 @dataclass(eq=False)
@@ -66,6 +67,7 @@ class Dispatcher:
 
     def forget(self) -> None:
         self._remembered.clear()
+        _tables.clear()
 
     def reasons(self, *args: Any) -> dict[str, str | None]:
         """Why each backend declines these arguments; None for those that accept them."""
@@ -119,6 +121,18 @@ class Dispatcher:
         if needed is None or needed <= self._planned.get(name, set()):
             return needed is not None
         return not capturing() and (bool(warm_ups) or len(needed) <= _MAX_PLANS)
+
+
+def table_of_choices(*args: Any) -> dict[Any, Any]:
+    """Where a caller of several ops keeps what they select for these `args`, from one call to the next.
+
+    It starts empty each time on a CPU, and while a `recording` has to see the selections.
+    """
+    if not args[0].is_cuda or is_recording():
+        return {}
+    if len(_tables) >= _MAX_REMEMBERED:
+        _tables.clear()
+    return _tables.setdefault(_form("", args), {})
 
 
 def _form(requested: str, args: Sequence[Any]) -> Hashable:

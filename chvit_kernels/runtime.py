@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import os
 import shutil
+import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -89,10 +90,45 @@ def to_device(x: Tensor, device: torch.device) -> Tensor:
     return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" and x.numel() else x.to(device)
 
 
+class _Recycling(threading.local):
+    recycler: "Recycler | None" = None
+
+
+_recycling = _Recycling()
+
+
+class Recycler:
+    """For the turns of a loop that make the same calls. In each, `workspace` gives the tensors of an earlier turn
+    again. With `outputs`, so does `fresh`, in the same order: no result may then outlive the same call's next turn."""
+
+    def __init__(self, outputs: bool = False) -> None:
+        self.outputs: list[Tensor] | None = [] if outputs else None
+        self.workspaces: dict[tuple[object, ...], Tensor] = {}
+
+    def __enter__(self) -> None:
+        _recycling.recycler, self.spare = self, (self.outputs or [])[::-1]
+
+    def __exit__(self, *exception: object) -> None:
+        _recycling.recycler = None
+
+
 def fresh(shape: tuple[int, ...] | torch.Size, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """An output or a workspace for a kernel to fill. Under the debug switch it starts as NaN, so that gaps show."""
-    out = like.new_empty(*shape) if dtype is None or dtype == like.dtype else like.new_empty(*shape, dtype=dtype)
+    """An output for a kernel to fill. Under the debug switch it starts as NaN, so that gaps show."""
+    if (recycler := _recycling.recycler) is not None and recycler.spare:
+        out = recycler.spare.pop()
+    else:
+        out = like.new_empty(*shape) if dtype is None or dtype == like.dtype else like.new_empty(*shape, dtype=dtype)
+        if recycler is not None and recycler.outputs is not None:
+            recycler.outputs.append(out)
     return out.fill_(torch.nan) if _STARTS_AS_NAN and out.is_floating_point() else out
+
+
+def workspace(name: str, shape: tuple[int, ...] | torch.Size, like: Tensor) -> Tensor:
+    """As `fresh`, for float32 partial results that the caller does not hand on."""
+    known = {} if _recycling.recycler is None else _recycling.recycler.workspaces
+    if (out := known.get((name, shape))) is None:
+        out = known[name, shape] = like.new_empty(*shape, dtype=torch.float32)
+    return out.fill_(torch.nan) if _STARTS_AS_NAN else out
 
 
 def bucket(count: int) -> int:

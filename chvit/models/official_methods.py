@@ -13,6 +13,7 @@ from chvit.models.layers.encoder import Encoder
 from chvit.models.layers.readout import GatedPool, PatchTokens
 from chvit.models.layers.sequences import Packed, join, pack
 from chvit.models.transformer import Settings, Transformer
+from chvit_kernels.runtime import cast, wide
 
 
 class OfficialMethods(Transformer):
@@ -161,9 +162,9 @@ class OfficialMethods(Transformer):
         """CLS and the memory tokens, without positions: [1, E, D]."""
         return torch.cat([self.cls_token, self.memory], 1) if self.memory_tokens else self.cls_token
 
-    def _extra_positions(self, table: Tensor) -> Tensor:
-        """What the table [1 + g * g, D] adds to them, [E, D]. Memory tokens have no position."""
-        return F.pad(table[:1], (0, 0, 0, self.memory_tokens)) if self.memory_tokens else table[:1]
+    def _extra_positions(self, first: Tensor) -> Tensor:
+        """What the first row [1, D] of the position table adds to them, [E, D]. Memory tokens have no position."""
+        return F.pad(first, (0, 0, 0, self.memory_tokens)) if self.memory_tokens else first
 
     def _table(self) -> Tensor:
         """The stored position table [1 + g * g, D], in float32 at least, for `embed_packed`."""
@@ -172,7 +173,7 @@ class OfficialMethods(Transformer):
                 "interpolate_pos_encoding was overridden, and the fused embedding does not call it; override "
                 "prepare_tokens too, and add the positions there"
             )
-        return self.pos_embed[0].to(torch.promote_types(self.pos_embed.dtype, torch.float32))
+        return cast(self.pos_embed.squeeze(0), wide(self.pos_embed.dtype))
 
     def _is_overridden(self, method: str) -> bool:
         return method in self.__dict__ or not getattr(type(self), method).__module__.startswith("chvit.")

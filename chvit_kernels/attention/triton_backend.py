@@ -12,7 +12,7 @@ from chvit_kernels.attention.backward_kernels import attention_dkv, attention_dq
 from chvit_kernels.attention.forward_kernel import attention_forward
 from chvit_kernels.attention.lengths import Lengths
 from chvit_kernels.launching import Launcher, describe, dot_precision, tile_side, unit_stride
-from chvit_kernels.runtime import fresh
+from chvit_kernels.runtime import fresh, workspace
 
 _KERNELS = {"attention_forward": attention_forward, "attention_dq": attention_dq, "attention_dkv": attention_dkv}
 
@@ -57,7 +57,7 @@ def forward(qkv: Tensor, lengths: Lengths, scale: float) -> tuple[Tensor, Tensor
 
 
 def backward(d_out: Tensor, out: Tensor, lse: Tensor, qkv: Tensor, lengths: Lengths, scale: float) -> Tensor:
-    d_qkv, delta = fresh(qkv.shape, qkv), fresh(lse.shape, lse)
+    d_qkv, delta = fresh(qkv.shape, qkv), workspace("delta", lse.shape, lse)
     renorm = fresh(lse.shape, lse) if qkv.dtype == torch.float32 else delta
     if qkv.shape[0]:
         qkv, d_out = unit_stride(qkv), unit_stride(d_out)

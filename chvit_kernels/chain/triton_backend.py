@@ -10,7 +10,7 @@ from chvit_kernels.chain.linear_kernels import linear_dweight, linear_norm
 from chvit_kernels.chain.mlp_kernels import mlp_backward, mlp_forward
 from chvit_kernels.chain.norm_kernels import layer_norm_backward, layer_norm_forward
 from chvit_kernels.launching import Launcher, cdiv, describe, dot_precision, tile_side
-from chvit_kernels.runtime import fresh
+from chvit_kernels.runtime import fresh, workspace
 
 # A product's kernel, and the sides of the tiles in which it reads its two operands.
 _PRODUCTS = {
@@ -59,7 +59,7 @@ def layer_backward(d_y: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     launch = _product("linear_dweight", x, n, k)
     across, down = cdiv(k, launch.k), cdiv(n, launch.n)
     shares = min(max(1, launch.programs // (across * down)), cdiv(rows, launch.m))
-    d_weight, d_bias = fresh((shares, n, k), x, torch.float32), fresh((shares, n), x, torch.float32)
+    d_weight, d_bias = workspace("d_weight", (shares, n, k), x), workspace("d_bias", (shares, n), x)
     launch.multiply((across, down, shares), d_y, x, d_weight, d_bias, rows)
     return d_weight.sum(0), d_bias.sum(0)
 
@@ -93,11 +93,8 @@ def hidden_backward(d_y: Tensor, weight2: Tensor, pre: Tensor) -> tuple[Tensor, 
     rows, (width, units) = d_y.shape[0], weight2.shape
     launch = _product("mlp_backward", d_y, units, width)
     blocks = cdiv(rows, launch.m)
-    d_pre, hidden, d_bias = (
-        fresh((rows, units), pre),
-        fresh((rows, units), pre),
-        fresh((blocks, units), pre, torch.float32),
-    )
+    d_pre, hidden = fresh((rows, units), pre), fresh((rows, units), pre)
+    d_bias = workspace("d_bias", (blocks, units), pre)
     launch.multiply((blocks * cdiv(units, launch.n), 1, 1), d_y, weight2, pre.contiguous(), d_pre, hidden, d_bias, rows)
     return d_pre, hidden, d_bias.sum(0)
 
@@ -142,7 +139,7 @@ def norm_backward(
     launch = _norm(True, total.device, width)
     programs = min(cdiv(rows, launch.rows), launch.programs)
     d_x, d_residual = fresh((rows, width), total, x_dtype), fresh((rows, width), total)
-    partial = fresh((programs, 3, width), stats)
+    partial = workspace("sums", (programs, 3, width), stats)
     launch(
         (programs, 1, 1), d_normed, d_total, total, stats, weight.contiguous(), scale,
         d_x, d_residual, partial, rows, d_normed.stride(0), d_total.stride(0),

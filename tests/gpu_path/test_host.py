@@ -8,7 +8,10 @@ import gpu
 import pytest
 import torch
 
+import chvit
+from chvit_kernels import use_backend
 from chvit_kernels.attention.ragged import clear_padding
+from chvit_kernels.backends import recording
 from chvit_kernels.launching import Launcher
 from tests import null_gpu
 
@@ -27,7 +30,20 @@ def test_a_launcher_takes_the_kernel_that_triton_would_take():
     assert null_gpu.counts()["launch: clear_padding"] == 2 * len(calls)
     theirs = {clear_padding[1,](*arguments, **constants).hash for arguments in calls}
     assert len(theirs) == 3  # The length makes no new kernel.
-    assert {kernel.hash for kernel in launch._compiled.values()} == theirs
+    assert {kernel.hash for *_, kernel in launch._compiled.values()} == theirs
+
+
+def test_a_run_keeps_its_choices_apart_by_backend_and_still_reports_them():
+    model, x = chvit.channelvit_small(depth=4).cuda(), torch.empty(2, 3, 32, 32, device="cuda")
+    for backend in "triton", "torch", "triton":
+        null_gpu.counts()
+        with use_backend(backend):
+            model(x).sum().backward()
+            assert null_gpu.counts()["launch: attention_forward"] == 3 * (backend == "triton")
+            out = model(x)
+            with recording() as in_backward:
+                out.sum().backward()
+        assert in_backward["varlen_attention"] == {backend}
 
 
 def test_the_benchmark_of_host_time_runs_and_chvit_launches_less(tmp_path):

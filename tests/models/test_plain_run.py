@@ -101,6 +101,19 @@ def test_in_16_bits_a_run_of_the_kernels_rounds_as_the_ops_do(precision):
         assert_error_rule(*each)
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("attention", ["full", "axial"])
+def test_inference_reuses_its_buffers_and_gives_what_training_does(backend, attention):
+    model, x = build(depth=6, attention=attention), torch.randn(3, 3, 8, 8, device=DEVICE)
+    with use_backend(backend):
+        expected = model.get_intermediate_layers(x, n=2, mask=MASK), model(x, mask=MASK)
+        with torch.no_grad():
+            found = model.get_intermediate_layers(x, n=2, mask=MASK), model(x, mask=MASK)
+            model(-x, mask=MASK)
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
 def test_the_default_model_is_one_run():
     with runs() as lengths:
         chvit.hcs_channelvit_small(16, 2, drop_path_rate=0.1).to(DEVICE)(torch.randn(1, 2, 16, 16, device=DEVICE))

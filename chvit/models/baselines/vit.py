@@ -75,4 +75,4 @@ class VisionTransformer(OfficialMethods):
         if stored and not self.memory_tokens:
             return table
         grid = table[1:] if stored else positions.resample(table[1:], rows, cols)
-        return torch.cat([self._extra_positions(table), grid])
+        return torch.cat([self._extra_positions(table[:1]), grid])

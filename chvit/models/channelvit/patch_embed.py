@@ -52,7 +52,7 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
     def embeddings(self) -> Tensor:
         """The channel embeddings as [C, D], whatever the layout."""
         if self.layout != "hcs":
-            table = self.channel_embed[0, :, :, 0, 0].T
+            table = self.channel_embed.flatten(2).squeeze(0).T
         elif is_plain(self.channel_embed, nn.Embedding):
             table = self.channel_embed.weight
         else:
@@ -94,7 +94,7 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
         keywords: dict[str, Any] = {"mean": mean, "std": std, "patches": plan.chosen}
         if self.untied or not is_plain(self.proj, nn.Conv3d) or self.proj.bias is None:
             return embed_with(self._project, x, planes, *rest, **keywords, patch_size=self.patch_size)
-        return patch_embed(x, planes, self.proj.weight[:, 0, 0], self.proj.bias, *rest, **keywords)
+        return patch_embed(x, planes, self.proj.weight.flatten(0, 2), self.proj.bias, *rest, **keywords)
 
     def _project(self, pixels: Tensor, ids: Tensor) -> Tensor:
         """Planes [K, H, W] of the channels `ids` [K] -> [K, N, D], where no kernel can stand in for `proj`."""

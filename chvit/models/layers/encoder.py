@@ -121,7 +121,7 @@ class Encoder(nn.ModuleList):
             drop_path = sequences.by_sequence(drop_path)
         elif rates := self.drop_path_rates():
             drop_path = draw_drop_path(rates, sequences.images, stream.device)
-        factors = None if drop_path is None else drop_path.to(wide).T[:, sequences.image_of_row(stream)]
+        factors = None if drop_path is None else drop_path.to(wide).T.index_select(1, sequences.image_of_row(stream))
         done, normed, stream = self._run_plain(stream, sequences, norm, count, first_only, factors)
         if done == len(self):
             return [normed]

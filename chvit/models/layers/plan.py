@@ -65,7 +65,8 @@ class Planner(NamedTuple):
         if source is None and plans_in_graph():
             chosen = None if patches is None else patches.to(device)
             return _plan_in_graph(keep.to(device), ids.to(device), chosen, count, self.extra)
-        sizes = self.channels, count, self.extra, self.axial, capacity, device
+        unchecked = is_traced() or not ids.is_cpu or source is not None  # Else the parser has seen to the selection.
+        sizes = self.channels, count, self.extra, self.axial, unchecked, capacity, device
         return Plan(*(_plan_op if is_traced() else _plan)(keep, ids, source, patches, *sizes))
 
     def shared_plan(self, selection: Selection, patches: Tensor | None = None) -> Plan:
@@ -122,7 +123,7 @@ def _plan_in_graph(keep: Tensor, ids: Tensor, chosen: Tensor | None, count: int,
 
 def _plan(
     keep: Tensor, ids: Tensor, source: Tensor | None, chosen: Tensor | None,
-    channels: int, patches: int, extra: int, axial: bool, capacity: int, device: torch.device,
+    channels: int, patches: int, extra: int, axial: bool, unchecked: bool, capacity: int, device: torch.device,
 ) -> list[Tensor]:  # fmt: skip
     if capturing():
         raise RuntimeError(
@@ -133,7 +134,7 @@ def _plan(
     # Ids on a GPU stay there, unchecked, since reading them would wait for it. A bad one gives NaN features.
     readable = ids.is_cpu or debugging()
     host_ids = ids.cpu().numpy() if readable else np.broadcast_to(np.arange(kept.shape[1]), kept.shape)
-    if fault := layout.selection_fault(kept, host_ids, channels if readable else None):
+    if unchecked and (fault := layout.selection_fault(kept, host_ids, channels if readable else None)):
         raise InputError(fault)
     if len(kept) and (most := kept.sum(1).max()) > channels:
         raise InputError(f"an image keeps {most} planes, and the model has {channels} channels; give each at most once")
