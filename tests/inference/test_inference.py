@@ -181,13 +181,13 @@ def test_predict_and_eval_agree_with_the_model(run, tmp_path, plate):
     assert [row["Metadata_Prediction"] for row in read_table(tmp_path / "p.csv")] == ["007", "NA"] * 10
     for row in table[:6:2]:
         row["label"] = "NA"
-    result = evaluate(run, write_table(manifest, table), tmp_path / "scores")
+    result = evaluate(run, write_table(manifest, table), tmp_path / "scores", split="all")
     assert (result["split"], result["accuracy"], result["confusion"]) == ("all", 0.85, [[7, 0], [3, 10]])
     assert result["classes"]["NA"] == {"images": 13, "accuracy": 10 / 13}
     assert (tmp_path / "scores/confusion.png").read_bytes().startswith(b"\x89PNG")
     table[4]["label"] = "7"
     with pytest.raises(InputError, match=r"row 5 .*'7' of .*r4_DNA.tif is not among the model's classes"):
-        evaluate(run, write_table(manifest, table))
+        evaluate(run, write_table(manifest, table), split="all")
 
 
 def test_eval_scores_held_out_rows_unless_told_otherwise(run, tmp_path, plate):
@@ -265,7 +265,9 @@ def test_real_cells_from_a_cellprofiler_table_to_well_profiles(tmp_path):
     manifest = write_table(
         tmp_path / "m.csv", [row | spot | {"Well": i} for i, row in enumerate(fields) for spot in spots]
     )
-    train(manifest, tmp_path / "run", **TINY, label="Well", image_root=fly, img_size=16, crop_size=64)
+    train(
+        manifest, tmp_path / "run", **TINY, label="Well", image_root=fly, img_size=16, crop_size=64, split_by_row=True
+    )
     assert evaluate(tmp_path / "run", manifest, image_root=fly)["images"] == 9
     embed(tmp_path / "run", manifest, tmp_path / "e.parquet", image_root=fly)
     wells = pycytominer.aggregate(pycytominer.normalize(str(tmp_path / "e.parquet")), strata=["Metadata_Well"])

@@ -30,10 +30,10 @@ class Threshold(Backbone):
     gives = "masks"
 
     def __init__(self, rim=0):
-        super().__init__()
+        super().__init__(1)
         self.gain, self.rim = nn.Parameter(torch.tensor(100.0)), rim
 
-    def forward(self, x):
+    def forward(self, x, plan):
         sign = -torch.ones(x.shape[-2:])
         sign[self.rim : x.shape[-2] - self.rim, self.rim : x.shape[-1] - self.rim] = 1
         return torch.cat([-x, x], 1) * sign * self.gain

@@ -12,6 +12,8 @@ _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
 _PADDING = " \t\r\n\u00a0\u2009\u202f\u3000\u200b\ufeff\x1a\0"
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]  # what spreadsheets write
+_BLOCK = 1 << 15
+_NOT_TEXT = "is not a text table, or is cut short; save it as CSV in UTF-8"
 
 
 class Table(Protocol):
@@ -40,16 +42,26 @@ def open_table(path: Path, is_key: Callable[[str], bool]) -> Table:
     return TextTable(path, is_key)
 
 
+def _sample(path: Path) -> bytes:
+    """A table may be too large to hold. This is the first block that leaves ASCII, up to the end of a character."""
+    with path.open("rb") as file:
+        blocks: Iterator[bytes] = iter(lambda: file.read(_BLOCK), b"")
+        words: Iterator[bytes] = iter(lambda: file.read(4), b"")
+        file.seek(_BLOCK * next((index for index, block in enumerate(blocks) if not block.isascii()), 0))
+        tail = itertools.takewhile(lambda word: not word.isascii(), words)
+        return file.read(_BLOCK) + b"".join(tail)
+
+
 class TextTable:
     """A delimited text file. The delimiter, the encoding and the header's line are found from its content."""
 
     def __init__(self, path: Path, is_key: Callable[[str], bool]) -> None:
-        # The whole file must decode, but only its start is judged as prose: names and units do not read as any.
-        found = require("charset_normalizer", "data").from_path(
-            path, cp_isolation=_ENCODINGS, steps=1, chunk_size=16, threshold=1, preemptive_behaviour=False
+        # The whole sample must decode, but only its start is judged as prose: names and units do not read as any.
+        found = require("charset_normalizer", "data").from_bytes(
+            _sample(path), cp_isolation=_ENCODINGS, steps=1, chunk_size=16, threshold=1, preemptive_behaviour=False
         )
         if not found:
-            raise InputError(f"{path} is not a text table, or is cut short; save it as CSV in UTF-8")
+            raise InputError(f"{path} {_NOT_TEXT}")
         self.path, self.encoding = path, found.best().encoding
         self._skip, self.delimiter = self._find_header(is_key)
         self._header = next(self._records(), (0, []))[1]
@@ -64,8 +76,11 @@ class TextTable:
         self.columns = [self._header[i] or f"column_{i + 1}" for i in self._kept]
 
     def _lines(self) -> Iterator[str]:
-        with self.path.open(encoding=self.encoding, newline=None) as file:
-            yield from (line.removeprefix("\ufeff") for line in file)
+        try:
+            with self.path.open(encoding=self.encoding, newline=None) as file:
+                yield from (line.removeprefix("\ufeff") for line in file)
+        except UnicodeError:
+            raise InputError(f"{self.path} {_NOT_TEXT}") from None
 
     def _find_header(self, is_key: Callable[[str], bool]) -> tuple[int, str]:
         """The number of lines above the header, and the delimiter; failing a key, the first line with text."""
