@@ -12,7 +12,9 @@ Module = TypeVar("Module", bound=nn.Module)
 
 def first_weight(module: nn.Module, otherwise: Tensor | None = None) -> Tensor:
     """A weight that shows the module's dtype and device. A replica of `nn.DataParallel` lists no parameters."""
-    weight: Tensor | None = next(module.parameters(), None)
+    weight: Tensor | None = next(iter(module._parameters.values()), None)  # quicker, where it has one of its own
+    if weight is None:
+        weight = next(module.parameters(), None)
     if weight is None:
         copies = [each for part in module.modules() for each in getattr(part, "_former_parameters", {}).values()]
         weight = copies[0] if copies else otherwise
