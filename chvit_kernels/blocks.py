@@ -127,6 +127,8 @@ def _take(rows: Any, first: Tensor | None) -> Any:
 class _Shared:
     """What the blocks of a run share: the layout, and each step's backend, as found for the first block."""
 
+    has_node = False
+
     def __init__(self, layout: Lengths | Axes, asked: Mapping[str, str], chosen: dict[Any, Callable[..., Any]]) -> None:
         self.layout, self._asked, self.chosen, self.recycler = layout, asked, chosen, Recycler()
         self.op, self.lengths = (axial_op.OP, layout.lengths) if isinstance(layout, Axes) else (varlen_op.OP, layout)
@@ -228,7 +230,8 @@ class _Node(torch.autograd.Function):
         middle, *of_attention = _add_attention(call, normed, stream)
         out, *of_mlp = _add_mlp(call, middle, of_attention[0], keep=True)
         (qkv, proj, fc1, fc2, _), w = call.casts, call.block.weights
-        ctx.shared, ctx.score_scale = call.shared, call.block.scale
+        ctx.shared, ctx.score_scale, ctx.is_first = call.shared, call.block.scale, not call.shared.has_node
+        call.shared.has_node = True
         ctx.save_for_backward(
             middle, *of_mlp, fc1, fc2, w.next_norm, call.mlp_scale,
             normed, *of_attention, qkv, proj, w.norm, call.attention_scale, call.first,
@@ -251,4 +254,7 @@ class _Node(torch.autograd.Function):
             return None, *d_inputs, d_qkv, d_proj, d_fc1, d_fc2, *biases, *d_norm, *d_next_norm
 
         with ctx.shared.recycler:
-            return first_order("a block", gradients, *d_outputs, *saved)  # The saved stream depends on every input.
+            found = first_order("a block", gradients, *d_outputs, *saved)  # The saved stream depends on every input.
+        if ctx.is_first:  # A loss that is kept keeps these nodes.
+            ctx.shared.recycler.workspaces.clear()
+        return found

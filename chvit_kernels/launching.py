@@ -35,14 +35,11 @@ class Launcher:
             # Triton's own account of what it compiles for: types, alignments, and integers that are 1.
             form = native_specialize_impl(BaseBackend, arguments, False, True, True)
             if (known := self._compiled.get(form)) is not None:
-                known[0](*grid, torch._C._cuda_getCurrentRawStream(self._gpu), *known[1], *arguments, *self._last)
-            elif (compiled := self._kernel[grid](*arguments, **self.constants)) is not None:  # not interpreted
-                # As PyTorch's compiler calls it.
-                self._compiled[form] = (
-                    compiled.run,
-                    (compiled.function, compiled.packed_metadata, None, None, None),
-                    compiled,
-                )
+                _, run, kernel = known
+                run(*grid, torch._C._cuda_getCurrentRawStream(self._gpu), *kernel, *arguments, *self._last)
+            elif (compiled := self._kernel[grid](*arguments, **self.constants)) is not None:  # else interpreted
+                kernel = compiled.function, compiled.packed_metadata, None, None, None  # as PyTorch's compiler calls it
+                self._compiled[form] = compiled, compiled.run, kernel
 
 
 def cdiv(count: int, size: int) -> int:

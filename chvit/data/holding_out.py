@@ -49,11 +49,15 @@ def choose_splits(
     if (is_new & ~trains & ~validates).any():
         region = _split_afresh(rows, config, side, scene, region)
     rows.splits = np.select([~is_new, trains, validates], [known, TRAIN, VAL], rows.splits).astype(np.int8)
-    if rows.centres is not None and len(added := np.flatnonzero(is_new & trains & validates)):
+    if config.group:  # The earlier run may have gone by finer groups.
+        rows.splits[trains] = TRAIN
+    elif rows.centres is not None and len(added := np.flatnonzero(is_new & trains & validates)):
         points = _points(rows, rows.fields)
         rows.splits[added[splits.may_overlap(points[added], points[known == VAL], side or 96)]] = UNUSED
     if VAL not in rows.splits:
-        raise InputError(f"the model has been trained on every row that could be held out; add rows, {_REMEDY}")
+        raise InputError(
+            f"the model has been trained on every row or group that could be held out; add rows, {_REMEDY}"
+        )
     log.info(f"{(~is_new).sum():,} row(s) keep the split that they had when the model was trained.")
     return region
 

@@ -84,9 +84,8 @@ def select_rows(runner: Runner, config: RowsConfig, run: RunFolder | None) -> tu
                 yield row, name
 
     counts = Counter(split for _, split in with_splits())
-    split = config.split or next(
-        (name for name in (("val", "test") if is_known else ("test", "val")) if counts[name]), "all"
-    )
+    preferred = ("val", "test") if is_known else ("test", "val")
+    split = config.split or next((name for name in preferred if counts[name]), "all")
     if config.split is None and split == "val" and counts["test"]:
         log.info(f"{counts['test']:,} row(s) are new to the run; --split test takes those.")
     if split != "all" and not counts[split]:

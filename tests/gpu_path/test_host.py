@@ -30,7 +30,7 @@ def test_a_launcher_takes_the_kernel_that_triton_would_take():
     assert null_gpu.counts()["launch: clear_padding"] == 2 * len(calls)
     theirs = {clear_padding[1,](*arguments, **constants).hash for arguments in calls}
     assert len(theirs) == 3  # The length makes no new kernel.
-    assert {kernel.hash for *_, kernel in launch._compiled.values()} == theirs
+    assert {kernel.hash for kernel, *_ in launch._compiled.values()} == theirs
 
 
 def test_a_run_keeps_its_choices_apart_by_backend_and_still_reports_them():
@@ -44,6 +44,17 @@ def test_a_run_keeps_its_choices_apart_by_backend_and_still_reports_them():
             with recording() as in_backward:
                 out.sum().backward()
         assert in_backward["varlen_attention"] == {backend}
+
+
+def test_a_loss_that_is_kept_holds_no_workspace():
+    model, x = chvit.channelvit_small(depth=4).cuda(), torch.empty(2, 3, 32, 32, device="cuda")
+    losses, held = [], []
+    for _ in range(3):
+        with use_backend("triton"):
+            losses.append(model(x).sum())
+            losses[-1].backward()
+        held.append(torch.cuda.memory_allocated())
+    assert held[2] - held[1] < 100_000  # The workspace of one qkv layer has 1.8 MB.
 
 
 def test_the_benchmark_of_host_time_runs_and_chvit_launches_less(tmp_path):

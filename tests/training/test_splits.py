@@ -120,6 +120,12 @@ def test_a_model_that_has_learnt_every_label_cannot_be_scored():
         probe("run", "run.csv", "probe", epochs=1)
 
 
+def test_a_coarser_group_is_not_validated_on_where_the_model_has_learnt_a_part():
+    trained(cells(range(20), batch=lambda field: field // 10))
+    with pytest.raises(InputError, match="trained on every row or group"):
+        probe("run", "run.csv", "probe", epochs=1, group="batch")
+
+
 def test_a_point_added_beside_a_held_out_one_is_not_trained_on():
     rows = [
         {"path": image("s", 128), "x": x, "y": y, "label": x % 3} for x in range(4, 128, 8) for y in range(4, 128, 8)
