@@ -109,7 +109,8 @@ class NinjaBuild(build_ext):
             (folder / "build.ninja").write_text(ninja_file(nvcc, target))
         except ModuleNotFoundError:
             sys.exit(f"chvit: the CUDA kernel is bound with pybind11: run pip install pybind11. {OPT_OUT}")
-        if subprocess.run([program, "-C", folder]).returncode:
+        # Under `make --jobs`, MAKEFLAGS names a pipe that is closed here, and ninja would complain of it.
+        if subprocess.run([program, "-C", folder], env=os.environ | {"MAKEFLAGS": ""}).returncode:
             sys.exit(f"chvit: the CUDA kernel failed to build with {nvcc}; the compiler's message is above. {OPT_OUT}")
 
 
