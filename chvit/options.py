@@ -1,7 +1,6 @@
 """Options that are declared once: each field is a flag, a key of the config file and a keyword of the Python call."""
 
 import difflib
-import logging
 import math
 import operator
 import os
@@ -60,11 +59,11 @@ class Options:
         return cls(**values)
 
 
-def warn_unused(config: Options, applies: bool, reason: str, *names: str) -> None:
-    """If `applies`, say which of these options were given and have no effect."""
+def refuse_unused(config: Options, applies: bool, reason: str, *names: str) -> None:
+    """If `applies`, refuse those of these options that were given, as they would have no effect."""
     for spec in fields(config) if applies else ():
         if spec.name in names and getattr(config, spec.name) != spec.default:
-            logging.getLogger("chvit").warning(f"{flag(spec.name)} is not used, since {reason}.")
+            raise InputError(f"{flag(spec.name)} has no effect, since {reason}; leave it out")
 
 
 def base_type(annotation: Any) -> Any:

@@ -35,6 +35,7 @@ from chvit.data.loader import SharedRing, TrainingBatches, load, make_batch
 from chvit.data.pipeline import Pipeline
 from chvit.data.tables.manifest import Manifest
 from chvit.trained.inputs import Framing, PixelStatistics
+from chvit.training import measuring
 
 CHANNELS = 8
 # name: compression, a file per channel, cells per field
@@ -95,7 +96,7 @@ def time_layout(report: harness.Report, layout: str, folder: Path, toy: bool) ->
     start = time.perf_counter()
     images = ImageSet(manifest, PixelCache(folder / "cache"), matcher_for(manifest))
     build = time.perf_counter() - start
-    statistics = images.measure(framing, None)
+    statistics = measuring.of_training(images, framing, None)
     pipeline, rows = Pipeline(statistics.table(), size, augment=Augmentation()), np.arange(len(images))
     plain = PlainDataset(manifest, size, statistics)
     harness.check_close(

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from chvit.data.config import SplitConfig
-from chvit.inference.config import InferenceConfig, RowsConfig
+from chvit.inference.config import ReadoutConfig, RowsConfig
 from chvit.options import option
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProbeConfig(InferenceConfig, SplitConfig):
+class ProbeConfig(ReadoutConfig, SplitConfig):
     label: str = option("label", "Data", "The column to predict.")
+    task: str | None = option(None, "Data", "Take the labels as classes, however they look.", choices=("classify",))
     random_weights: bool = option(False, "Probe", "Probe the same architecture, untrained: the score to beat.")
     blocks: int | None = option(None, "Probe", "Read CLS after this many of the last blocks. Default: 4.", least=1)
     standardize: bool = option(True, "Probe", "Bring each feature to mean 0 and std 1 for the linear probe.")

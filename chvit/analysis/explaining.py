@@ -81,11 +81,15 @@ def _old_files(receipt: Receipt, overwrite: bool) -> list[Path]:
     return found
 
 
+def _label_column(runner: Runner, config: ExplainConfig) -> tuple[str, int | None]:
+    name = runner.manifest.reading.label or "label"
+    return name, runner.manifest.column(name, "--label") if config.label else runner.manifest.locate(name)
+
+
 def _by_label(runner: Runner, config: ExplainConfig, rows: Iterable[Row]) -> dict[int | None, list[int]]:
     """The rows' numbers by class; all under None where the manifest does not give them the model's classes."""
     manifest, ids = runner.manifest, {name: i for i, name in enumerate(runner.model.class_names)}
-    name = manifest.reading.label or "label"
-    column = manifest.column(name, "--label") if config.label else manifest.locate(name)
+    name, column = _label_column(runner, config)
     groups: dict[int | None, list[int]] = defaultdict(list)
     for row in rows:
         labelled = column is not None and row.cells[column]
@@ -126,8 +130,10 @@ def _maps(runner: Runner, numbers: set[int], config: ExplainConfig) -> Arrays:
             found["target"] = found["predicted"] if target is None else class_ids(model, target, len(rows))
             found["relevance"] = relevance(model, images, found["target"], keep, plain_gradient=config.plain_gradient)
         for name, values in found.items():
-            parts[name].append(values.cpu())
-    return {name: torch.cat(values).numpy() for name, values in parts.items()}
+            parts[name].append(values.cpu().numpy())
+        if (column := _label_column(runner, config)[1]) is not None:
+            parts["label"].append(np.array([row.cells[column] for row in rows]))
+    return {name: np.concatenate(values) for name, values in parts.items()}
 
 
 def _summaries(runner: Runner, labels: dict[int, int | None], config: ExplainConfig) -> Arrays:
@@ -162,6 +168,8 @@ def _write(out: Path, arrays: Arrays, patch: int) -> None:
         figures.draw_table(out / "relevance_by_label.png", table, classes, columns)
     for i, number in enumerate(arrays.get("rows", ())):
         title, kept, maps = f"row {number}", arrays["mask"][i], {"attention": arrays["attention"][i].mean(0)}
+        if "label" in arrays and arrays["label"][i]:
+            title += f", labelled {arrays['label'][i]}"
         if classes:
             title += f": predicted {classes[arrays['predicted'][i]]}, relevance for {classes[arrays['target'][i]]}"
             maps["relevance"] = arrays["relevance"][i]

@@ -10,6 +10,7 @@ import numpy as np
 from chvit.errors import require
 
 _PLANES_PER_LINE = 10
+_LEAST_RANGE = 3  # from black to white, in the channel's standard deviations, so that an empty plane stays dark
 _FILTERS, _FILTERS_PER_CHANNEL = 64, 24
 
 
@@ -41,6 +42,7 @@ def draw_maps(
     for plane, name in enumerate(names):
         band, column = divmod(plane, across)
         low, high = np.percentile(image[plane], [0.5, 99.5])
+        high = max(high, low + _LEAST_RANGE)
         for kind, label in enumerate(["image", *maps]):
             axes = figure.add_subplot(grid[band * kinds + kind, column], xticks=[], yticks=[])
             axes.imshow(image[plane], "gray", vmin=low, vmax=high, extent=(0, image.shape[2], image.shape[1], 0))

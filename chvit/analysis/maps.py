@@ -26,6 +26,7 @@ from chvit.models.layers import calls
 from chvit.models.layers.readout import GatedPool
 from chvit.models.official_methods import OfficialMethods
 from chvit.trained.model import TrainedModel
+from chvit.trained.probed import ProbedModel
 from chvit_kernels.axial_attention.reference import sees
 
 _TOKENS_PER_PASS = 8192
@@ -39,6 +40,8 @@ def backbone_of(model: nn.Module) -> Any:
     backbone = model.backbone if isinstance(model, TrainedModel) else model
     if not isinstance(backbone, OfficialMethods):
         raise InputError(f"the model is a {type(backbone).__name__}; only a ChannelViT or a ViT can be explained")
+    if isinstance(model, ProbedModel) and model.readout != "cls":
+        raise InputError(f"this probe reads `{model.readout}`, and only one with --readout cls can be explained")
     return backbone
 
 

@@ -19,12 +19,12 @@ from chvit.data.targets import LabelledRows
 from chvit.errors import InputError, require
 from chvit.inference.runner import ModelLike, Runner
 from chvit.models.official_methods import OfficialMethods
-from chvit.options import read_config, warn_unused
+from chvit.options import read_config, refuse_unused
 from chvit.runs import report
 from chvit.runs.folder import RunFolder
 from chvit.runs.schedules import default_batch_size
 from chvit.trained.channels import with_channels
-from chvit.trained.probed import ProbedModel
+from chvit.trained.probed import PER_CHANNEL, ProbedModel
 
 _BLOCKS = 4
 
@@ -48,14 +48,20 @@ def probe(
     settings = ProbeConfig.build(({} if config is None else read_config(config, ProbeConfig)) | options)
     run = _open_folder(model, Path(out), overwrite)
     runner = Runner(model, manifest, settings)
-    runner.model.check_embeds()
+    settings = replace(settings, readout=runner.readout(settings.readout))
+    refuse_unused(
+        settings, settings.readout != "cls" and settings.blocks != 1, f"--readout is {settings.readout}", "blocks"
+    )
     rows = _labelled_rows(model, runner.manifest, settings, runner.framing.crop_size or runner.framing.img_size)
     assert rows.labels is not None
     classes, splits, training = rows.classes, rows.splits, len(rows.rows_of(TRAIN))
     batch_size = min(settings.probe_batch_size or default_batch_size(training), training)
-    settings = replace(settings, blocks=_blocks(runner.model.backbone, settings.blocks), probe_batch_size=batch_size)
+    settings = replace(settings, blocks=_blocks(runner.model.backbone, settings), probe_batch_size=batch_size)
     runner.model = probed = _probed_model(runner, settings, classes)
     features = _features(runner, probed, splits)
+    usual = features[TRAIN].nanmean(0).nan_to_num()  # stands in for a channel that a row lacks
+    for own in features.values():
+        torch.where(own.isnan(), usual, own, out=own)
     truth = {split: torch.from_numpy(rows.labels[splits == split]).long() for split in features}
     history: list[dict[str, float]] = []
 
@@ -69,8 +75,8 @@ def probe(
         history.append(row)
 
     weight, bias = fit_linear(features[TRAIN], truth[TRAIN], len(classes), settings, runner.device, on_epoch)
-    probed.set_classifier(weight, bias)
-    last = {split: own[:, -probed.backbone.num_features :] for split, own in features.items()}
+    probed.set_classifier(weight, bias, usual)
+    last = {split: own[:, -own.shape[1] // probed.blocks :] for split, own in features.items()}
     scores = {}
     for split in sorted(features.keys() - {TRAIN, UNUSED}):
         votes = nearest_neighbours(
@@ -109,8 +115,9 @@ def _open_folder(model: ModelLike, out: Path, overwrite: bool) -> RunFolder:
     return run
 
 
-def _blocks(backbone: Any, asked: int | None) -> int:
-    most = len(backbone.blocks) if isinstance(backbone, OfficialMethods) else 1
+def _blocks(backbone: Any, config: ProbeConfig) -> int:
+    asked = config.blocks
+    most = len(backbone.blocks) if isinstance(backbone, OfficialMethods) and config.readout == "cls" else 1
     if asked is not None and asked > most:
         raise InputError(f"--blocks is {asked}, and this model has features after {most}; lower it or leave it out")
     return asked or min(_BLOCKS, most)
@@ -118,8 +125,12 @@ def _blocks(backbone: Any, asked: int | None) -> int:
 
 def _labelled_rows(model: ModelLike, manifest: Manifest, config: ProbeConfig, side: int) -> LabelledRows:
     """Without a `split` column, they are split as `train` would split them."""
-    rows, reason = LabelledRows(manifest, config.label, group=config.group), "the manifest has a `split` column"
-    warn_unused(config, manifest.has_splits, reason, "group", "split_by_row", "val_fraction")
+    rows, reason = (
+        LabelledRows(manifest, config.label, group=config.group),
+        "the manifest has a `split` column",
+    )
+    refuse_unused(config, manifest.has_splits, reason, "group", "split_by_row", "val_fraction")
+    rows.check_labels(manifest, config.task)
     if not manifest.has_splits:
         scene = manifest.grid[2:] if manifest.has_centres and not rows.fields.any() and manifest.grid else None
         choose_splits(rows, config, side, scene, earlier=RunFolder.labels_learnt_by(model, rows, manifest.digest()))
@@ -132,32 +143,36 @@ def _labelled_rows(model: ModelLike, manifest: Manifest, config: ProbeConfig, si
 
 def _probed_model(runner: Runner, config: ProbeConfig, classes: list[str]) -> ProbedModel:
     source, manifest = runner.model, runner.manifest
-    assert config.blocks
+    assert config.blocks and config.readout
     by = runner.normalisation.by or source.reading.normalize_by
-    reading = replace(manifest.reading, flat_fields=manifest.files.flat_fields, normalize_by=by).stored()
+    levels = source.reading.levels if runner.normalisation.keeps_range else None
+    reading = replace(manifest.reading, flat_fields=manifest.files.flat_fields, normalize_by=by, levels=levels).stored()
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(config.seed)
         backbone = source.backbone
         if config.random_weights:
             backbone = type(backbone).from_config(backbone.config)
         settings = asdict(runner.normalisation.of_first_row()), asdict(runner.framing), classes, reading
-        return ProbedModel(backbone, source.channel_names, *settings, blocks=config.blocks)
+        return ProbedModel(backbone, source.channel_names, *settings, blocks=config.blocks, readout=config.readout)
 
 
 def _features(runner: Runner, model: ProbedModel, splits: np.ndarray) -> dict[int, Tensor]:
     """Each split's features, on the host and in the manifest's order."""
-    width = model.blocks * model.backbone.num_features
+    per_channel = model.readout in PER_CHANNEL
+    width = (len(model.channel_names) if per_channel else model.blocks) * model.backbone.num_features
     features = {int(split): torch.empty(int((splits == split).sum()), width) for split in np.unique(splits)}
     filled = dict.fromkeys(features, 0)
     with runner.running():
         for rows, images, keep in runner.batches(runner.track(runner.manifest, "Embedding", len(splits))):
-            for row, own in zip(rows, model.block_features(images, keep).float().cpu(), strict=True):
-                if not own.isfinite().all():
+            is_cls = model.readout == "cls"
+            found = model.block_features(images, keep) if is_cls else runner.outputs(images, keep, model.readout)
+            for row, own, has in zip(rows, found.float().cpu(), keep, strict=True):
+                if not (own[has] if per_channel else own).isfinite().all():
                     raise InputError(
                         f"the features of row {row.number} are NaN or infinite; check the model's weights, and that "
                         f"{row.files[0].source} has the range of its training images"
                     )
                 split = int(splits[row.place])
-                features[split][filled[split]] = own
+                features[split][filled[split]] = own.flatten()
                 filled[split] += 1
     return features

@@ -76,6 +76,7 @@ class Batch:
     """
 
     drawn: Drawn | None = None  # where it holds more planes than those
+    table: Tensor | None = None  # [B * C, 4], where each image has the pixel statistics of its plate
 
     def __init__(
         self,
@@ -141,6 +142,7 @@ class Batch:
     def _moved(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         moved = copy.copy(self)
         moved._memory, moved.targets = move(self._memory), None if self.targets is None else move(self.targets)
+        moved.table = None if self.table is None else move(self.table)
         return moved
 
     def clone(self) -> "Batch":
@@ -154,6 +156,7 @@ class Batch:
 
     def used_on(self, stream: torch.cuda.Stream) -> "Batch":
         """Keep the memory, which another stream filled, from being reused before `stream` is done with it."""
-        for tensor in [self._memory] + ([] if self.targets is None else [self.targets]):
-            tensor.record_stream(stream)
+        for tensor in self._memory, self.targets, self.table:
+            if tensor is not None:
+                tensor.record_stream(stream)
         return self

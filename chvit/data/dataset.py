@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import logging
 import math
 from array import array
 from collections import Counter
@@ -12,9 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chvit.data import statistics
 from chvit.data.channels import ChannelMatcher, check_renamed
-from chvit.data.images.axes import ReadOptions
 from chvit.data.images.objects import number_at
 from chvit.data.limits import MAX_MASK_CLASSES
 from chvit.data.progress import track
@@ -26,11 +23,8 @@ from chvit.data.targets import LabelledRows
 from chvit.data.windows import Window, check_centre, check_mask_size, part_of, window_of
 from chvit.errors import InputError
 from chvit.names import fold
-from chvit.trained.inputs import Framing, MaskCoding, PixelStatistics
-
-log = logging.getLogger("chvit")
-
-_USUAL_MASK_CLASSES = 20
+from chvit.trained.inputs import Framing, MaskCoding
+from chvit.trained.reading import is_same_scale
 
 
 class _Image(NamedTuple):
@@ -51,6 +45,8 @@ class ImageSet(LabelledRows):
     names, and `task` says what the label is. `masks` asks for the `mask` column.
     """
 
+    tables: np.ndarray | None = None  # [plates, C, 4], where each of `plates` has a `PixelStatistics.table` of its own
+
     def __init__(
         self,
         manifest: Manifest,
@@ -65,23 +61,26 @@ class ImageSet(LabelledRows):
         requests: dict[Request, tuple[int, int, int | None]] = {}  # each file's entry, and its first row and line
         image_ids: dict[tuple[object, ...], int] = {}
         images: list[_Image] = []
-        image, objects = array("i"), array("i")
+        image, objects, plates = array("i"), array("i"), array("i")
+        by, plate_ids = manifest.reading.normalize_by, dict[str, int]()
+        plate_column = None if by is None else manifest.column(by, "--normalize-by")
 
         def entry(request: Request | None, row: Row) -> int:
             return -1 if request is None else requests.setdefault(request, (len(requests), row.number, row.line))[0]
 
         def add_files(row: Row) -> None:
-            mask = None if masks is None else manifest.mask(row)
-            image.append(image_ids.setdefault((row.files, mask, row.cell and row.cell.source), len(images)))
+            mask, labels = None if masks is None else manifest.mask(row), row.cell and row.cell.request()
+            image.append(image_ids.setdefault((row.files, mask, labels), len(images)))
             if image[-1] == len(images):
                 entries = [entry(matcher.request(file), row) for file in row.files]
-                labels = row.cell and (row.cell.source, ReadOptions())
                 images.append(_Image(row.files, entries, entry(mask, row), entry(labels, row), row.number, row.line))
             if row.cell is not None:
                 objects.append(row.cell.number or 0)
+            if plate_column is not None:
+                plates.append(plate_ids.setdefault(row.cells[plate_column], len(plate_ids)))
 
         super().__init__(manifest, label, task, group, add_files)
-        self._image = np.asarray(image)
+        self._image, self.plates = np.asarray(image), None if by is None else np.asarray(plates)
         self._objects: np.ndarray | None = np.asarray(objects) if manifest.has_objects else None
         decoded: list[Decoded] = []
         filling = store.fill(list(requests), manifest.config.workers)
@@ -101,22 +100,19 @@ class ImageSet(LabelledRows):
         self, manifest: Manifest, matcher: ChannelMatcher, images: list[_Image], decoded: list[Decoded]
     ) -> None:
         starts, planes, sizes = array("q", [0]), array("i"), array("i")
-        depths: dict[int, dict[str, str]] = {}
-        dtypes: set[str] = set()
+        kinds, kind_ids = array("i"), dict[frozenset[str], int]()  # the number types of each image
         for files, entries, _, _, number, line in images:
             infos = [decoded[entry].info for entry in entries]
             with manifest.blame(number, line):
-                for channel, file, plane in matcher.match(files, infos):
-                    planes.extend((channel, entries[file], plane))
-                    depths.setdefault(channel, {}).setdefault(
-                        infos[file].range_type or infos[file].dtype, str(files[file].source)
-                    )
-                    dtypes.add(infos[file].dtype)
+                matched = matcher.match(files, infos)
+            for channel, file, plane in matched:
+                planes.extend((channel, entries[file], plane))
+            kinds.append(kind_ids.setdefault(frozenset(infos[file].dtype for _, file, _ in matched), len(kind_ids)))
             starts.append(len(planes) // 3)
             sizes.extend(infos[0].shape[1:])
-        self.channels = matcher.channels
+        self.channels, self.own_names, met = matcher.channels, matcher.own_names, set(planes[::3])
         check_renamed(manifest.config.rename, manifest.files.original_names or matcher.original_names, manifest.path)
-        for unused in (name for channel, name in enumerate(self.channels) if channel not in depths):
+        for unused in (name for channel, name in enumerate(self.channels) if channel not in met):
             raise InputError(
                 f"--channels names the unknown channel {unused!r}; {manifest.path} has "
                 f"{', '.join(manifest.channels or matcher.seen)}"
@@ -126,9 +122,9 @@ class ImageSet(LabelledRows):
         self._nodata = np.array([item.info.nodata for item in decoded], np.float64)
         self._available = np.zeros((len(images), len(self.channels)), bool)
         self._available[np.repeat(np.arange(len(images)), np.diff(self._starts)), self._planes[:, 0]] = True
-        self._dtypes = sorted(dtypes)
-        # For each channel, a file of each number type that it comes in.
-        self.pixel_types = [depths.get(channel, {}) for channel in range(len(self.channels))]
+        self._kinds, self._dtypes = np.asarray(kinds), [sorted(kind) for kind in kind_ids]
+        widths = [width for image in images if (width := decoded[image.entries[0]].info.pixel_size)]
+        self.pixel_size = widths[0] if widths and is_same_scale(min(widths), max(widths)) else None  # if there is one
 
     def _index_masks(
         self, manifest: Manifest, masks: MaskCoding, images: list[_Image], requests: list[Request]
@@ -144,10 +140,6 @@ class ImageSet(LabelledRows):
                         f"{source} brings the masks past the limit of {MAX_MASK_CLASSES} classes; if its values "
                         "number the objects, pass --binary-masks"
                     )
-        if len(values) > _USUAL_MASK_CLASSES:
-            log.warning(
-                f"The masks hold {len(values)} classes. If their values number the objects, pass --binary-masks."
-            )
         self.masks = replace(masks, values=sorted(values))
         self.classes = [str(value) for value in sorted(values)]
         self._mask_entries = np.array([image.mask for image in images])
@@ -198,6 +190,7 @@ class ImageSet(LabelledRows):
     def cut_into(self, boxes: np.ndarray, splits: np.ndarray) -> None:
         self.boxes, self._image, self.splits = boxes, np.zeros(len(boxes), np.int32), splits.astype(np.int8)
         self.fields = np.zeros(len(boxes), np.int32)
+        self.plates = None if self.plates is None else self.fields
 
     @property
     def has_centres(self) -> bool:
@@ -224,9 +217,11 @@ class ImageSet(LabelledRows):
             sides, over = {side}, (corners < 0) | (corners + side > self._sizes[self._image])
         elif framing.fit == "crop":
             sides, over = {side}, sizes < side
+        elif framing.fit == "pad":
+            sides, over = set(sizes.max(1).tolist()), sizes[:, 0] != sizes[:, 1]
         else:
             sides, over = set(sizes.min(1).tolist()), np.zeros(1, bool)
-        return sides, set(self._dtypes), gaps or bool(over.any())
+        return sides, set[str]().union(*self._dtypes), gaps or bool(over.any())
 
     def window(
         self, row: int, framing: Framing, keep: Sequence[bool] | None = None, shift: tuple[float, float] | None = None
@@ -259,27 +254,15 @@ class ImageSet(LabelledRows):
         counts = sum((self.masks.counts(self.mask(row)) for row in distinct), Counter[int]())
         return np.array([counts[value] for value in self.masks.values])
 
-    def measure(self, framing: Framing, clip: float | None) -> PixelStatistics:
-        """Statistics of the training split: of its crops where rows have centres, else of its whole images."""
-        rows = np.random.default_rng(0).permutation(self.rows_of(TRAIN))
-        has = self.available(rows)
-        keep = np.zeros_like(has)
-        for channel in range(has.shape[1]):
-            keep[np.flatnonzero(has[:, channel])[: statistics.MAX_ROWS], channel] = True
-        chosen = np.flatnonzero(keep.any(1))
-        chosen = chosen[np.argsort(rows[chosen])]  # in the manifest's order, which is the cache's
-
-        def windows() -> Iterator[Window]:
-            for i in chosen:
-                window = self.window(rows[i], framing, keep[i].tolist())
-                yield window if self.has_centres else window.whole()
-
-        return statistics.measure(windows, len(chosen), self.channels, clip)
+    def kinds(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Each set of number types that images come in, and its rows."""
+        for kind, types in enumerate(self._dtypes):
+            yield " and ".join(types), np.flatnonzero(self._kinds[self._image] == kind)
 
     def fingerprint(self) -> str:
         """A hash of all that training sees. Where the files lie, and the table's other columns, do not count."""
         state = hashlib.sha256(repr(([fold(name) for name in self.channels], self.classes)).encode())
         parts = self._image, self._planes, self._sizes, self._checksums, self.splits, self.labels, self.centres
-        for part in (*parts, self.values, self.boxes, self._objects):
+        for part in (*parts, self.values, self.boxes, self._objects, self.plates):
             state.update(b"" if part is None else part.tobytes())
         return state.hexdigest()

@@ -93,7 +93,10 @@ def make_batch(
         targets = torch.from_numpy(images.labels[rows]).long()
     if turns is not None:
         windows = [window.turned(*turn) for window, turn in zip(windows, turns, strict=True)]
-    return Batch(windows, len(images.channels), targets, seeds, share, allocate, **padding)
+    batch = Batch(windows, len(images.channels), targets, seeds, share, allocate, **padding)
+    if images.tables is not None and images.plates is not None:
+        batch.table = torch.from_numpy(images.tables[images.plates[rows]]).flatten(0, 1)
+    return batch
 
 
 @dataclass

@@ -35,8 +35,9 @@ class Prepared(NamedTuple):
 
 @dataclass
 class Pipeline:
-    """Planes are normalised by `table`, which is `PixelStatistics.table`, and resized to `size`. In training, `augment`
-    then changes them, and moves masks with them. A channel that was not drawn takes no memory and no time.
+    """Planes are normalised by `table`, which is `PixelStatistics.table`, or by their batch's own, and resized to
+    `size`. In training, `augment` then changes them, and moves masks with them. A channel that was not drawn takes no
+    memory and no time.
 
     "converted" is the plain route: planes of any size and number type are normalised before the step, a few at a time.
     Training may take a faster `route`, the same for a whole run so that its step has one form:
@@ -59,7 +60,7 @@ class Pipeline:
         size, statistics, (sides, types, gaps) = model.framing.img_size, model.statistics, images.survey(model.framing)
         only_scaled = not (gaps or statistics.per_image or statistics.low or augment is None or augment.resamples)
         embeds = may_be_raw and model.backbone.reads == "tokens" and sides == {size} and types <= {"uint8", "uint16"}
-        mixed = len(sides) > 1 or len(types) > 1 or max(sides) > 2 * size
+        mixed = len(sides) > 1 or len(types) > 1 or max(sides) > 2 * size or images.tables is not None
         route: Route = "converted" if mixed else "raw" if only_scaled and embeds else "fused"
         return cls(statistics.table(), size, statistics.per_image, augment, route)
 
@@ -86,7 +87,7 @@ class Pipeline:
         if route == "raw":
             assert view is not None
             return planes.pixels[None], targets, view.folded(self.table, planes.slots[None])
-        pixels = planes.pixels if route == "converted" else self._normalised(planes)
+        pixels = planes.pixels if route == "converted" else self._normalised(planes, self.table)
         return (pixels if view is None else view.of_planes(pixels, planes.slots, self.size))[None], targets, None
 
     def images(self, batch: Batch) -> Tensor:
@@ -98,7 +99,7 @@ class Pipeline:
             planes = dense.index_copy_(0, inputs.planes.slots[:kept], planes[:kept])
         return planes[: batch.keep.numel()].unflatten(0, batch.keep.shape)
 
-    def _normalised(self, group: PlaneGroup) -> Tensor:
+    def _normalised(self, group: PlaneGroup, table: Tensor) -> Tensor:
         """float32 [P, S, S]. Whatever is absent is 0, the mean."""
         planes, side = group.pixels.float(), group.pixels.shape[-1]
         if group.nodata is not None:
@@ -108,7 +109,7 @@ class Pipeline:
             at = torch.arange(side, device=planes.device)
             outside = (at[:, None] < top) | (at[:, None] >= bottom) | (at < left) | (at >= right)
             planes = planes.masked_fill(outside, torch.nan)
-        planes = normalize(planes, self.table[group.slots % self.table.shape[0]], self.per_image)
+        planes = normalize(planes, table[group.slots % table.shape[0]], self.per_image)
         if side != self.size:
             planes = F.interpolate(planes[:, None], (self.size, self.size), mode="bilinear", antialias=True)[:, 0]
         return planes
@@ -117,8 +118,9 @@ class Pipeline:
         """All planes as one normalised group."""
         slots = to_device(batch.keep.flatten().nonzero()[:, 0], batch.device)
         planes = self.table.new_zeros(max(batch.capacity, len(slots)), self.size, self.size)
+        table = self.table if batch.table is None else batch.table
         for part in _parts(batch):
-            planes.index_copy_(0, torch.searchsorted(slots, part.slots), self._normalised(part))
+            planes.index_copy_(0, torch.searchsorted(slots, part.slots), self._normalised(part, table))
         return PlaneGroup(planes, F.pad(slots, (0, len(planes) - len(slots))), None, None)
 
 

@@ -12,6 +12,7 @@ from chvit.trained.inputs import PixelStatistics
 log = logging.getLogger("chvit")
 
 MAX_ROWS = 4096  # per channel; a larger training split is sampled
+OTHER_RANGE = 4  # Plates of one screen differ in their levels by less than this factor, and bit depths by more.
 _PIXELS_PER_PLANE = 1 << 18
 _PIXELS_FOR_PERCENTILES = 1 << 21
 _PIXELS_READ = 1 << 22
@@ -54,6 +55,13 @@ def measure(
         log.warning(f"Every pixel measured is no-data in: {', '.join(empty)}. Check --nodata and the files' masks.")
     bounds = (low.tolist(), high.tolist()) if clip else ()
     return PixelStatistics(mean.tolist(), np.where(flat, 1.0, std).tolist(), *bounds)
+
+
+def levels(window: Window) -> Iterator[tuple[int, float]]:
+    """Each channel that has data, and the root mean square of its pixels."""
+    for channel, values in _values([window]):
+        if len(values):
+            yield channel, math.sqrt(np.square(values, dtype=np.float64).mean())
 
 
 def _sample(window: Window, plane: np.ndarray) -> np.ndarray:

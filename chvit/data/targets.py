@@ -26,21 +26,28 @@ def _natural_order(text: str) -> tuple[list[Any], str]:
     return [(len(p), p) if i % 2 else p.casefold() for i, p in enumerate(re.split(r"(\d+)", text))], text
 
 
-def _warn_of_odd_labels(classes: Sequence[str], rows: int) -> None:
+def _refuse_odd_labels(classes: Sequence[str], rows: int, task: str | None) -> None:
     spellings: dict[str, list[str]] = {}
     for name in classes:
         spellings.setdefault(fold(name), []).append(name)
     if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
-        log.warning(f"Some labels differ only in letter case, and are separate classes: {'; '.join(alike[:10])}.")
+        raise InputError(
+            f"some labels differ only in letter case: {'; '.join(alike[:10])}. Spell them alike, or pass "
+            f"{'--literal' if task else '--task classify'} if they are separate classes"
+        )
     numbers = [name for name in classes if re.fullmatch(r"[+-]?\d*[.,]?\d+(e[+-]?\d+)?", name, re.IGNORECASE)]
     fractions = [name for name in numbers if not re.fullmatch(r"[+-]?\d+([.,]0+)?", name)]
-    if len(numbers) == len(classes) > 10 and (fractions or 2 * len(classes) > rows):
-        log.warning(
-            f"The labels look like measurements: {len(classes):,} different numbers in {rows:,} rows, such as "
-            f"{(fractions or numbers)[0]}. Each becomes a class of its own; `train --task regress` predicts a number."
+    if task is None and len(numbers) == len(classes) > 10 and (fractions or 2 * len(classes) > rows):
+        raise InputError(
+            f"the labels look like measurements: {len(classes):,} different numbers in {rows:,} rows, such as "
+            f"{(fractions or numbers)[0]}. `train --task regress` predicts a number, and --task classify makes each "
+            "a class"
         )
     if joined := [name for name in classes if "|" in name]:
-        log.warning(f"The label {joined[0]} is one class; `train --task multilabel` reads it as several.")
+        raise InputError(
+            f"the label {joined[0]} looks like several; `train --task multilabel` reads it so, and --task classify "
+            "makes it one class"
+        )
 
 
 def classes_in(manifest: Manifest, row: Row, column: int, task: str) -> frozenset[str]:
@@ -115,7 +122,6 @@ class LabelledRows:
     def _number_classes(self, distinct: list[frozenset[str]], rows: np.ndarray, task: str) -> None:
         """Row i has the classes `distinct[rows[i]]`."""
         self.classes = classes = sorted(set[str]().union(*distinct), key=_natural_order)
-        _warn_of_odd_labels(classes, len(rows))
         rank = {name: i for i, name in enumerate(classes)}
         if task == "classify":
             self.labels = np.array([rank[name] for (name,) in distinct], np.int32)[rows]
@@ -125,8 +131,6 @@ class LabelledRows:
                 f"{len(rows):,} rows of {len(classes):,} classes pass the limit of {_MOST_MULTILABEL_VALUES:,} "
                 "multi-label values; check --label, or drop the rare classes"
             )
-        if all(len(own) <= 1 for own in distinct) and (odd := [name for name in classes if re.search("[;,]", name)]):
-            log.warning(f"The label {odd[0]!r} is read as one class; several are joined by |.")
         table = np.zeros((len(distinct), len(classes) + 1), np.uint8)
         for code, own in enumerate(distinct):
             table[code, [rank[name] for name in own] or -1] = 1
@@ -149,6 +153,15 @@ class LabelledRows:
     def seen(self) -> SeenRows:
         pixels = np.zeros((len(self), 2)) if self.centres is None else np.floor(self.centres + 0.5)
         return SeenRows(self.contents, self.fields, pixels.astype(np.int32), self.splits)
+
+    def check_labels(self, manifest: Manifest, task: str | None) -> None:
+        """Refuse labels that do not look like classes, unless the `task` that was given says that they are."""
+        if self.labels is None or task == "classify" or manifest.reading.is_literal:
+            return
+        _refuse_odd_labels(self.classes, len(self), task)
+        odd = [name for name in self.classes if re.search("[;,]", name)]
+        if odd and self.values is not None and self.values.sum(1).max() <= 1:
+            raise InputError(f"the label {odd[0]!r} would be one class; join several by |, or pass --literal")
 
     def check_training_rows(self, manifest: Manifest, label: str | None, task: str) -> None:
         """Refuse rows that a model could not learn its classes from."""

@@ -8,7 +8,7 @@ import numpy as np
 from chvit.errors import InputError
 from chvit.trained.inputs import IGNORE, Framing, MaskCoding
 
-FITS = ("resize", "crop")
+FITS = ("pad", "resize", "crop")
 
 Planes = list[tuple[int, np.ndarray, float | None]]  # each with its channel id and its no-data value
 Point = tuple[float, float]

@@ -23,6 +23,7 @@ class InferenceConfig(ReadConfig):
     clip: float | None = option(
         None, "Normalising", "Clip each channel at this percentile and at 100 less it, as 0.1.", least=0, below=50
     )
+    check_input: bool = option(True, "Reading", "Hold the images to the range and pixel size of the model's training.")
     batch_size: int = option(64, "Hardware", "Images per pass of the model.", least=1, free=True)
     fit: ClassVar[str | None] = None  # an option only where a subclass makes it one
 
@@ -42,7 +43,7 @@ class CompiledConfig(InferenceConfig):
     fit: str | None = option(  # type: ignore[misc]
         None,
         "Reading",
-        "Resize a whole image, crop its middle, or average over its tiles. Default: as in training.",
+        "Resize all of an image or its middle square, crop its middle, or average over its tiles. Default: as trained.",
         choices=(*FITS, "tiles"),
     )
     compile: bool | None = option(None, "Hardware", "Compile the model. Default: on a GPU.", free=True)
@@ -68,13 +69,21 @@ class TableConfig(CompiledConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedConfig(TableConfig):
-    readout: str = option(
-        "cls",
+class ReadoutConfig(InferenceConfig):
+    """What `embed` and `probe` share."""
+
+    readout: str | None = option(
+        None,
         "Output",
-        "CLS; the mean of the patch tokens; that mean per channel; each channel's CLS from a pass of its own.",
+        "CLS; the mean of the patch tokens; that mean per channel; each channel's CLS from a pass of its own. "
+        "Default: cls; isolated for an ordinary ViT.",
         choices=READOUTS,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedConfig(TableConfig, ReadoutConfig):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from chvit.errors import InputError, require
 from chvit.inference.config import EvalConfig, RowsConfig
 from chvit.inference.runner import ModelLike, Runner
 from chvit.inference.scores import choose_subsets, score_labels, score_masks
-from chvit.options import warn_unused
+from chvit.options import refuse_unused
 from chvit.runs.folder import RunFolder
 from chvit.runs.receipt import Receipt
 
@@ -43,8 +43,8 @@ def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = No
             f"{len(used)} channels have {2 ** len(used) - 1:,} combinations; a sample of {len(subsets)} is scored. "
             "--max-subsets sets how many."
         )
-    warn_unused(config, not config.subsets, "--subsets is not given", "max_subsets")
-    warn_unused(config, True, "of the kind of model that this is", "label" if runner.model.segments else "overlap")
+    refuse_unused(config, not config.subsets, "--subsets is not given", "max_subsets")
+    refuse_unused(config, True, "of the kind of model that this is", "label" if runner.model.segments else "overlap")
     if out is None and path is not None and path.is_dir() and os.access(path, os.W_OK):
         out = path
     receipt, picture = Receipt(Path(out or ".", "eval.json"), "eval"), Path(out or ".", "confusion.png")
@@ -92,7 +92,9 @@ def select_rows(runner: Runner, config: RowsConfig, run: RunFolder | None) -> tu
         cause = "has no `split` column" if counts[None] else f"has no row whose split is {split}"
         raise InputError(f"{manifest.path} {cause}; pass --split all to score every row")
     if config.split is None and counts["train"] and split == "all":
-        log.warning("No row was held out, so the training rows are taken.")
+        if isinstance(config, EvalConfig):
+            raise InputError(f"no row of {manifest.path} was held out; pass --split all to score the training rows")
+        log.info("No row was held out, so the training rows are taken.")
     if config.split is None and counts[None] and run is not None and earlier is None:
         log.warning(
             f"{manifest.path} has no `split` column and is not the very table that the run was trained on, so every "

@@ -86,7 +86,7 @@ class Job:
         with ExitStack() as stack:
             self._claim(stack)
             try:
-                with self.team.helpers(self._call), self._runner.running():
+                with self._runner.running(self._rows), self.team.helpers(self._call):
                     for lane in lanes[:1] if self.team.is_helper else lanes:
                         self._do_lane(lane, description, work, expand)
                 if self.team.is_helper:

@@ -20,7 +20,8 @@ from chvit.inference.job import Finish, Job, Work
 from chvit.inference.pieces import Results
 from chvit.inference.processes import Team
 from chvit.inference.runner import ModelLike, Runner
-from chvit.options import warn_unused
+from chvit.options import refuse_unused
+from chvit.trained.probed import PER_CHANNEL
 from chvit_kernels import onednn
 
 log = logging.getLogger("chvit")
@@ -37,17 +38,17 @@ def embed(model: ModelLike, manifest: str | Path, out: str | Path, **options: An
     config, out = EmbedConfig.build(options), _checked(out, manifest)
     job = Job(out, config, (embed, (model, manifest, out), options))
     runner = Runner(model, manifest, config, config.compile)
-    runner.model.check_embeds(config.readout)
+    readout = runner.readout(config.readout)
     job.open(runner)
     if config.precision == "auto" and runner.device.type == "cpu" and onednn.fast_bfloat16():
         log.info("This processor multiplies bfloat16 much faster than float32; --precision bfloat16 uses that.")
-    channels, per_channel = runner.model.channel_names, config.readout in ("channels", "isolated")
+    channels, per_channel = runner.model.channel_names, readout in PER_CHANNEL
     used = runner.reader.used
     starts = [f"{config.prefix}{channels[i]}_" for i in used] if per_channel else [config.prefix]
     names = [f"{start}Embedding_{i:04d}" for start in starts for i in range(runner.model.backbone.num_features)]
 
     def features(images: Tensor, keep: Tensor) -> Tensor:
-        found = runner.outputs(images, keep, config.readout)
+        found = runner.outputs(images, keep, readout)
         return found[:, used].flatten(1) if per_channel else found
 
     return job.run("Embedding", _row_by_row(runner, features), _table(runner.manifest, [], names))
@@ -66,8 +67,8 @@ def predict(model: ModelLike, manifest: str | Path, out: str | Path, **options: 
     runner = Runner(model, manifest, config, config.compile, maps=is_scene or config.stride is not None)
     runner.need_classes("predict")
     trained, classes = runner.model, runner.model.class_names
-    warn_unused(config, not trained.segments, "this model gives no masks", "overlap")
-    warn_unused(config, trained.segments, "this model gives a class for each pixel", "stride")
+    refuse_unused(config, not trained.segments, "this model gives no masks", "overlap")
+    refuse_unused(config, trained.segments, "this model gives a class for each pixel", "stride")
     if is_scene:
         return _predict_scene(job, runner, config)
     if trained.segments or config.stride is not None:
@@ -134,7 +135,7 @@ def _predict_scene(job: Job, runner: Runner, config: PredictConfig) -> int:
             raise InputError(f"--out {job.out} is a file that {runner.manifest.path} lists; name another")
     if config.shard is not None:
         raise InputError("--shard divides the rows of a table, and this is one map; leave it out")
-    warn_unused(config, True, "one process makes a map", "devices")
+    refuse_unused(config, config.devices != 1, "one process makes a map", "devices")
     job.team = job.team if job.team.is_launched else Team()
     drafts = job.open(runner, range(1, 2))
 

@@ -19,15 +19,17 @@ from chvit.data.windows import Window
 from chvit.devices import autocast, device_type
 from chvit.errors import InputError
 from chvit.inference import bare
+from chvit.inference.checks import InputCheck
 from chvit.inference.config import EmbedConfig, InferenceConfig, TableConfig
 from chvit.inference.normalising import Normalisation, ignore
 from chvit.inference.reader import Chunk, Reader
 from chvit.models.layers.calls import Selection
 from chvit.models.layers.intake import without_statistics
-from chvit.options import warn_unused
+from chvit.options import refuse_unused
 from chvit.trained.inputs import Framing
 from chvit.trained.loading import load
 from chvit.trained.model import RunPlan, TrainedModel
+from chvit.trained.probed import ProbedModel
 
 log = logging.getLogger("chvit")
 
@@ -49,13 +51,16 @@ class Runner:
         module = model if isinstance(model, nn.Module) else load(model)
         self.model = module if isinstance(module, TrainedModel) else bare.wrap(module, manifest, config, skip)
         self.reader = Reader(Manifest(manifest, config, self.model.reading), self.model.channel_names)
-        self.reader.compare_with(self.model.reading)
         self.manifest = self.reader.manifest
         whole = maps or (self.model.segments and not isinstance(config, EmbedConfig))
         self.reader.blank &= not whole
         self.framing = self._framing(maps, whole)
-        measured = replace(self.framing, fit="tiles") if whole else self.framing
-        self.normalisation = Normalisation(self.model, module, self.reader, measured, config, skip)
+        self._seen = replace(self.framing, fit="tiles") if whole else self.framing
+        self._is_bare = module is not self.model
+        self._is_checked = config.check_input and not self._is_bare
+        if self._is_checked and config.crop_size is None:
+            self._keep_pixel_size()
+        self.normalisation = Normalisation(self.model, module, self.reader, self._seen, config, skip)
         self.device = torch.device(device_type(config.accelerator))
         compile = self.device.type == "cuda" if compile is None else compile
         if compile and (reason := self.model.backbone.untraceable):
@@ -70,8 +75,8 @@ class Runner:
             model.check_size(config.img_size)
             if patch_size := model.backbone.patch_size:
                 check_tokens(len(model.channel_names), config.img_size, patch_size)
-        warn_unused(config, whole, "a map is made of all tiles", "fit")
-        warn_unused(config, self.manifest.has_centres and not whole, "rows are cropped round their centres", "fit")
+        refuse_unused(config, whole, "a map is made of all tiles", "fit")
+        refuse_unused(config, self.manifest.has_centres and not whole, "rows are cropped round their centres", "fit")
         self.manifest.check_crop(None if maps or config.fit == "tiles" else config.crop_size, self.reader.blank)
         if config.crop_size is not None:
             if model.segments and config.crop_size != framing.img_size:
@@ -79,18 +84,30 @@ class Runner:
             framing = replace(framing, crop_size=config.crop_size)
         elif maps and framing.crop_size is None:
             framing = replace(framing, crop_size=model.reading.side)
-        if model.reading.cells and not (self.manifest.has_centres or whole or config.fit):
-            log.warning(
-                "The model was trained on crops round x, y, and this manifest has none: it gets whole images. "
-                "--x-column and --y-column name other columns."
-            )
         return framing if whole else replace(framing, fit=config.fit or framing.fit)
+
+    def _keep_pixel_size(self) -> None:
+        """A georeferenced image is resampled, and a crop of any other is cut larger or smaller."""
+        size, has_centres = self.model.reading.pixel_size, self.manifest.has_centres
+        if not self.manifest.reading.is_literal and (has_centres or self._seen.fit in ("crop", "tiles")):
+            self.manifest.pixel_size = size
+        if has_centres and not self.model.segments:
+            self.reader.pixel_size = size
+
+    def readout(self, asked: str | None) -> str:
+        """Weights whose channels are alike tell them apart only by giving each its own features."""
+        is_blind = self._is_bare and self.model.backbone.channels_are_alike and len(self.reader.used) > 1
+        own = self.model.readout if isinstance(self.model, ProbedModel) else "isolated" if is_blind else "cls"
+        self.model.check_embeds(readout := asked or own)
+        return readout
 
     def outputs(self, images: Tensor, keep: Tensor, readout: str | None = None) -> Tensor:
         """The model's logits, or features, as float32, for images [B, C, S, S] with the channels in bool `keep`.
 
         The readouts "channels" and "isolated" give [B, C, D], with NaN for a channel that is not kept.
         """
+        if readout is None and isinstance(self.model, ProbedModel) and self.model.readout != "cls":
+            return self.model.logits(self.outputs(images, keep, self.model.readout)).float()
         source, kept = torch.arange(keep.numel()).view_as(keep), keep
         if readout == "isolated":  # Each plane becomes an image of its own.
             image, channel = keep.nonzero().T
@@ -111,8 +128,10 @@ class Runner:
             raise InputError(f"{command} needs a model with classes, as `chvit train` makes; this one can only embed")
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """A module that the caller owns goes back to its device and mode afterwards."""
+    def running(self, rows: range | None = None) -> Iterator[None]:
+        """For these rows of the table, or all. The caller's own module goes back to its device and mode afterwards."""
+        if self._is_checked:
+            InputCheck(self.model, self.reader, self._seen, self.normalisation.keeps_range).start(rows)
         home = next(self.model.parameters()).device
         modes = {module: module.training for module in self.model.modules()}
         if home.type == self.device.type and self.device.index is None:

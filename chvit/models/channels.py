@@ -67,11 +67,13 @@ def remap(model: Backbone, names: Sequence[str], sources: Sources, pixels: Mappi
 
 
 def remap_head(head: nn.Module, sources: Sources) -> dict[str, Tensor]:
-    """The state of a classifier for these channels. Only one that is told the combination changes."""
+    """The state of a classifier for these channels. Only one that knows of channels changes."""
     state = {key: value.clone() for key, value in head.state_dict().items()}
     if isinstance(head, classifiers.CodedClassifier):
         key = "embed.weight" if "embed.weight" in state else "code.weight"
         state[key] = _pick(state[key], 1, sources)
+    elif isinstance(head, classifiers.ChannelsClassifier):
+        state |= {"weight": _pick(state["weight"], 1, sources), "usual": _pick(state["usual"], 0, sources)}
     elif isinstance(head, classifiers.SeparateClassifiers):
         # A combination takes the classifier of the old channels in it; with none of them, that of all channels.
         numbers, old = torch.arange(1, 2 ** len(sources)), torch.zeros(2 ** len(sources) - 1, head.channels).bool()

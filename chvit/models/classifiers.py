@@ -13,6 +13,20 @@ _MOST_WEIGHTS = 2**28
 _PIXEL_WIDTH = 16
 
 
+class ChannelsClassifier(nn.Module):
+    """A linear layer on each channel's features [B, C, D]. A channel of NaN is absent, and counts as its `usual`."""
+
+    usual: Tensor
+
+    def __init__(self, channels: int, dim: int, classes: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.zeros(classes, channels, dim)), nn.Parameter(torch.zeros(classes))
+        self.register_buffer("usual", torch.zeros(channels, dim))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear((features - self.usual).nan_to_num().flatten(1), self.weight.flatten(1), self.bias)
+
+
 class CombinationClassifier(nn.Module):
     """`head(features, keep)`: features [B, D], and bool [B, C] of the channels that gave them -> logits [B, K]."""
 

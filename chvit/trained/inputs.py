@@ -13,7 +13,9 @@ from chvit.errors import InputError
 
 IGNORE = -100  # the target of a pixel or an image that does not count
 NO_LABEL = np.iinfo(np.int32).min  # in a mask, where its file has no data
+CELL_SIDE = 96  # of a crop round a centre, where nothing else says
 _FLAT = 1e-4  # of the channel's spread; below it a plane's own spread is rounding error
+_NARROWEST = 8  # an image's length over its breadth, where it is padded
 _COUNTED_AT_ONCE = 1 << 24  # pixels
 
 
@@ -50,8 +52,8 @@ def normalize(planes: Tensor, table: Tensor, per_image: bool = False) -> Tensor:
 class Framing:
     """How images become squares of `img_size`.
 
-    A row with a centre gives the `crop_size` square round it. Otherwise `fit` decides: "resize" takes the largest
-    square and "crop" one of `img_size`, at the image's own scale.
+    A row with a centre gives the `crop_size` square round it. Otherwise `fit` decides: "pad" takes the smallest
+    square that holds all of the image, "resize" the largest inside it, and "crop" one of `img_size`.
     """
 
     img_size: int
@@ -65,7 +67,12 @@ class Framing:
         if centre is not None:
             side = self.crop_size or self.img_size
             return math.floor(centre[1] + 0.5) - side // 2, math.floor(centre[0] + 0.5) - side // 2, side
-        side = min(height, width) if self.fit == "resize" else self.img_size
+        side = {"pad": max(height, width), "resize": min(height, width)}.get(self.fit, self.img_size)
+        if self.fit == "pad" and side > max(_NARROWEST * min(height, width), 2 * self.img_size):
+            raise InputError(
+                f"an image of {width} x {height} pixels would be mostly padding in a square; pass --fit crop, or "
+                "--fit tiles outside training"
+            )
         top, left = (
             slack // 2 if shift is None or slack <= 0 else int(shift[axis] * (slack + 1))
             for axis, slack in enumerate((height - side, width - side))

@@ -4,6 +4,10 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
 
+def is_same_scale(one: float, other: float) -> bool:
+    return 0.8 < one / other < 1.25
+
+
 @dataclass(frozen=True)
 class Reading:
     """The options of these names, then what training found. None means: not given, or not known."""
@@ -21,14 +25,22 @@ class Reading:
     blank_outside: bool | None = None
     clip: float | None = None
     as_stored: bool | None = None
+    literal: bool | None = None
+    path_column: str | None = None
+    objects_column: str | None = None
     normalize_by: str | None = None
 
     selected: bool | None = None  # files may hold channels that the model does not have
-    pixel_types: list[list[str]] | None = None  # of each channel
+    own_names: dict[str, int] | None = None  # the files' names that `channel_names` replaced, with their places
+    levels: list[list[float]] | None = None  # of each channel: the lowest, median and highest of its images
     flat_fields: list[str] | None = None  # the channels that were divided by one
     cells: bool | None = None  # the rows were crops round a centre
     pixel_size: float | None = None  # in metres
     side: int | None = None  # of the images before they were resized, which a window of a map must cover
+
+    @property
+    def is_literal(self) -> bool:
+        return bool(self.literal or self.as_stored)
 
     def with_options(self, config: object) -> Self:
         """What `config` gives under the same names comes first."""

@@ -40,7 +40,10 @@ class RunConfig(SplitConfig):
     weight_std: float | None = option(None, "Model", "That of the blocks' new weights.", least=0)
 
     fit: str | None = option(
-        None, "Data", "Resize whole images, or crop them at their own scale. Default: crop for masks.", choices=FITS
+        None,
+        "Data",
+        "Resize all of an image, or its largest square, or crop it. Default: pad; crop for masks.",
+        choices=FITS,
     )
     clip: float | None = option(
         None, "Data", "Clip each channel at this percentile and at 100 less it, as 0.1.", least=0, below=50
@@ -48,6 +51,7 @@ class RunConfig(SplitConfig):
     normalize: str = option(
         "dataset", "Data", "image standardises each plane by its own mean and std.", choices=("dataset", "image")
     )
+    normalize_by: str | None = option(None, "Data", "Measure statistics for each value of this column: plate.")
     region: int | None = option(
         None, "Data", "Hold out squares of about this side of a lone scene; 0 for none. Default: by its size.", least=0
     )
@@ -121,7 +125,7 @@ class TrainConfig(RunConfig):
     )
     label_weight: float = option(0.01, "Masked training", "Of the labels' loss, beside that of the pixels.", least=1e-9)
     label_smoothing: float = option(0.0, "Optimisation", "Of the cross-entropy on labels.", least=0, below=1)
-    binary_masks: bool = option(False, "Data", "Every mask value but 0 is one class.")
+    binary_masks: bool | None = option(None, "Data", "Every mask value but 0 is one class.")
     ignore_value: int | None = option(None, "Data", "The mask value of pixels that do not count, as 255 or -1.")
 
     def __post_init__(self) -> None:

@@ -12,8 +12,8 @@ from chvit.data.splits import TRAIN
 from chvit.errors import InputError
 from chvit.models.base import Backbone
 from chvit.models.layers.encoder import Encoder
-from chvit.options import warn_unused
 from chvit.runs.schedules import default_batch_size, default_learning_rate
+from chvit.trained.inputs import CELL_SIDE
 from chvit.training.config import Config, PretrainConfig, RunConfig
 from chvit.training.hardware import topology
 
@@ -25,10 +25,10 @@ def with_data_defaults(config: Config, images: ImageSet, size_multiple: int) -> 
     """`config` with its framing, the length of its epochs and the size of its batches."""
     rows = images.rows_of(TRAIN)
     sizes = images.sizes(rows)
-    fit = config.fit or ("resize" if images.masks is None else "crop")
+    fit = config.fit or ("pad" if images.masks is None else "crop")
     img_size = config.img_size
     if img_size is None:
-        natural = min(224, (config.crop_size or 96) if images.has_centres else int(np.median(sizes.min(1))))
+        natural = min(224, (config.crop_size or CELL_SIDE) if images.has_centres else usual_side(sizes, fit))
         multiple = max(size_multiple, config.patch_size or default_patch_size(natural))
         img_size = max(1, natural // multiple) * multiple
     if images.masks is not None and (fit != "crop" or config.crop_size not in (None, img_size)):
@@ -55,6 +55,11 @@ def with_data_defaults(config: Config, images: ImageSet, size_multiple: int) -> 
     )
 
 
+def usual_side(sizes: np.ndarray, fit: str) -> int:
+    """Of the squares that images of these heights and widths [n, 2] give."""
+    return int(np.median(sizes.max(1) if fit == "pad" else sizes.min(1)))
+
+
 def default_patch_size(img_size: int) -> int:
     return 16 if img_size >= 128 else 8 if img_size >= 32 else 4
 
@@ -77,8 +82,6 @@ def with_recipe(config: Config, backbone: Backbone, rows: int, is_new: bool) -> 
     unset = [name for name in papers if getattr(config, name) is None]
     chosen = {name: papers[name] * max(1.0, fast[name] / papers[name]) ** shortness for name in unset}
     if config.init is not None or backbone.gives != "features":
-        given = [name for name in ("embedding_std", "weight_std") if getattr(config, name) != PAPER_STD]
-        warn_unused(config, True, "this is no new transformer", *given)
         is_new = False
     config = replace(config, **chosen)  # type: ignore[arg-type]
     if is_new:

@@ -12,7 +12,7 @@ from chvit.models.baselines.vit import VisionTransformer
 from chvit.models.channelvit.model import ChannelVisionTransformer
 from chvit.runs import report
 from chvit.training import train
-from tests.data.plates import read_table, write_table
+from tests.data.plates import TINY, make_plate, read_table, write_table
 
 NAMES = ["DNA", "ER", "Mito"]
 LABELS = ["in DNA", "in ER", "in $Mito$"]
@@ -120,3 +120,15 @@ def test_files_are_replaced_only_when_asked_and_only_on_success(tmp_path, plate,
     (tmp_path / "row_000008.png").write_text("mine")
     with pytest.raises(chvit.InputError, match=r"row_000008\.png was not written by `chvit explain`"):
         explain(run, plate[1], tmp_path, overwrite=True)
+
+
+def test_an_empty_plane_stays_dark_and_the_title_has_the_true_label(tmp_path, monkeypatch):
+    _, manifest = make_plate(tmp_path)
+    train(manifest, tmp_path / "run", **TINY | {"epochs": 1})
+    drawn = {}
+    monkeypatch.setattr(figures, "_save", lambda figure, path: drawn.update({path.name: figure}))
+    assert explain(tmp_path / "run", manifest, tmp_path / "out", rows="2")["label"].tolist() == ["NA"]
+    assert drawn["row_000002.png"].get_suptitle().startswith("row 2, labelled NA: predicted")
+    noise = np.random.default_rng(0).normal(-1, 0.02, (1, 16, 16))
+    figures.draw_maps(tmp_path / "empty.png", "", noise, ["GFP"], {"attention": np.ones((1, 2, 2))}, 8)
+    assert drawn["empty.png"].axes[0].images[0].norm(noise).max() < 0.1

@@ -132,7 +132,9 @@ def test_a_probe_keeps_its_classifier_its_channels_and_its_size(tmp_path):
     torch.testing.assert_close(chvit.with_channels(model, model.channel_names[::-1])(x.flip(1)), model(x))
     assert torch.equal(relevance(model, x, "1"), relevance(model, x, 1))
 
-    options = {"init": str(tmp_path / "probe"), "model": "vit_small", "epochs": 1, "lr": 0, "min_lr": 0}
+    options = {"init": str(tmp_path / "probe"), "epochs": 1, "lr": 0, "min_lr": 0}
+    with pytest.raises(chvit.InputError, match="--model has no effect"):
+        train(manifest, tmp_path / "tuned", model="vit_small", **options)
     for _ in range(2):
         tuned = train(manifest, tmp_path / "tuned", resume=True, **options)
     assert not torch.allclose(tuned.head.weight, model.head.weight)

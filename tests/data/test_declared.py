@@ -246,7 +246,9 @@ def test_stains_are_divided_by_their_flat_fields(tmp_path):
     np.save(tmp_path / "flat.npy", flat)
     tifffile.imwrite(tmp_path / "a.tif", stain := TZCYX[0, 0, 0])
     row = {"FileName_OrigDNA": "a.tif", "FileName_IllumDNA": "flat.npy"}
-    images = image_set(manifest := write_table(tmp_path / "m.csv", [row, row | {"FileName_IllumDNA": ""}]))
+    images = image_set(
+        manifest := write_table(tmp_path / "m.csv", [row, row | {"FileName_IllumDNA": ""}]), literal=True
+    )
     assert images.channels == ["OrigDNA"] and Manifest(manifest, ReadConfig(as_stored=True)).channels == [
         "OrigDNA",
         "IllumDNA",
@@ -254,7 +256,7 @@ def test_stains_are_divided_by_their_flat_fields(tmp_path):
     equal(raw(images, [0, 1], Framing(8))[:, 0], [stain / flat, stain])
     np.save(tmp_path / "flat.npy", flat[:4])
     with pytest.raises(InputError, match=r"its flat field .*flat\.npy is 8 x 4"):
-        image_set(manifest)
+        image_set(manifest, literal=True)
 
 
 def test_no_data_in_its_rarer_forms(tmp_path):

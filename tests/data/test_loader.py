@@ -21,6 +21,7 @@ from chvit.data.tables.manifest import Manifest
 from chvit.data.windows import Window
 from chvit.errors import InputError
 from chvit.trained.inputs import IGNORE, Framing, MaskCoding, PixelStatistics
+from chvit.training import measuring
 from tests.data.plates import make_blobs, make_plate, plate_pixels, write_table
 
 
@@ -121,7 +122,7 @@ def test_statistics_come_from_training_rows_and_leave_out_no_data(tmp_path):
     images = image_set(write_table(tmp_path / "m.csv", [{"path": f"{i}.tif"} for i in range(3)]))
     images.splits[2] = VAL
     values = planes[:2][planes[:2] != -9999].astype(float)
-    plain, clipped = images.measure(Framing(16), None), images.measure(Framing(16), 1)
+    plain, clipped = (measuring.of_training(images, Framing(16), clip) for clip in (None, 1))
     np.testing.assert_allclose([plain.mean[0], plain.std[0]], [values.mean(), values.std()], rtol=1e-12)
     bounded = values.clip(*np.percentile(values, [1, 99]))
     np.testing.assert_allclose([clipped.mean[0], clipped.std[0]], [bounded.mean(), bounded.std()], rtol=1e-12)

@@ -123,7 +123,7 @@ def test_a_column_per_channel(folder):
         "image_pathname_dna": "img\\",
         "URL_ER": (folder / "img/a b.tif").as_uri(),
         "FileName_Mito": "",
-        "ObjectsFileName_Nuclei": "unused.tif",
+        "Count_Nuclei": "3",
     }
     manifest = Manifest(write_table(folder / "m.csv", [row]))
     assert manifest.channels == ["DNA", "ER", "Mito"]

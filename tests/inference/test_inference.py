@@ -85,15 +85,15 @@ def test_the_model_itself_takes_raw_pixels_by_channel_name(run):
     torch.testing.assert_close(found, by_hand(run, [1], [0, 1]), atol=1e-4, rtol=0)
 
 
-def test_other_files_of_the_same_pixels_embed_the_same(run, tmp_path, caplog):
+def test_other_files_of_the_same_pixels_embed_the_same(run, tmp_path):
     pixels = plate_pixels(4)
     tifffile.imwrite(
         tmp_path / "a.ome.tif", pixels[::-1], metadata={"axes": "CYX", "Channel": {"Name": CHANNELS[::-1]}}
     )
     np.save(tmp_path / "b.npy", pixels.transpose(1, 2, 0))
-    embed(run, write_table(tmp_path / "m.csv", [{"path": "a.ome.tif"}, {"path": "b.npy"}]), tmp_path / "e.csv", **CPU)
+    rows = [{"path": "a.ome.tif", "channels": ""}, {"path": "b.npy", "channels": "|".join(CHANNELS)}]
+    embed(run, write_table(tmp_path / "m.csv", rows), tmp_path / "e.csv", **CPU)
     np.testing.assert_allclose(features(tmp_path / "e.csv"), by_hand(run, [4, 4]), atol=1e-4)
-    assert "they are read as DNA, ER, Mito" in caplog.text and "--channel-axis" in caplog.text
 
 
 @pytest.mark.parametrize("suffix", [".parquet", ".csv"])
@@ -274,16 +274,16 @@ def test_real_cells_from_a_cellprofiler_table_to_well_profiles(tmp_path):
     assert wells.shape == (3, 17) and math.isfinite(wells.iloc[:, 1:].to_numpy().sum())
 
 
-def test_other_bit_depths_get_a_warning_or_are_evened_out(run, tmp_path, plate, caplog):
+def test_other_bit_depths_are_refused_or_evened_out(run, tmp_path, plate):
     table, manifest = plate
     narrow = (plate_pixels(0)[1] >> 7).astype(np.uint8)
     tifffile.imwrite(tmp_path / "images/r0_ER.tif", narrow)
     tifffile.imwrite(tmp_path / "wide.tif", narrow.astype(np.uint16) * 257)
     table[2] = table[0] | {"FileName_ER": "wide.tif"}
-    embed(run, write_table(manifest, table), tmp_path / "e.csv")
-    assert caplog.text.count("r0_ER.tif is uint8, and the model was trained on uint16 in ER") == 1
-    train(manifest, tmp_path / "plain", **TINY | {"epochs": 1, "val_fraction": 0})
-    assert "--normalize image" in caplog.text
+    with pytest.raises(InputError, match=r"row 102 .*in ER, the uint16 and uint8 images of this row"):
+        embed(run, write_table(manifest, table[1:2] * 101 + table[:1]), tmp_path / "e.csv")
+    with pytest.raises(InputError, match=r"ER is .* as bright.*--normalize image"):
+        train(write_table(manifest, table), tmp_path / "plain", **TINY | {"epochs": 1, "val_fraction": 0})
     model = train(manifest, tmp_path / "run", **TINY, normalize="image")
     embed(tmp_path / "run", manifest, tmp_path / "e.csv", **CPU)
     np.testing.assert_allclose(*features(tmp_path / "e.csv")[[0, 2]], atol=1e-3)

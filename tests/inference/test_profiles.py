@@ -204,19 +204,15 @@ def test_cells_that_were_numbered_anew_are_found_by_their_centres(screen):
 def test_a_ring_is_found_by_its_number(inside):
     labels = np.zeros((20, 20), int)
     labels[3:16, 3:16], labels[5:14, 5:14], labels[9:14, 9:14] = 4, 0, inside
-    assert number_at(labels, (9, 9), Cell("file", 4)) == 4
-    assert not inside or number_at(labels, (11, 11), Cell("file", 4)) == inside
+    assert number_at(labels, (9, 9), Cell("file", None, 4)) == 4
+    assert not inside or number_at(labels, (11, 11), Cell("file", None, 4)) == inside
 
 
-@pytest.mark.parametrize(
-    ("labels", "columns", "warning"),
-    [(0, {}, "has no cell"), (255, {}, "looks binary"), (1, {"X": 20, "Y": 20}, "one crop round `X`")],
-)
-def test_label_images_that_give_fewer_rows_than_meant_are_mentioned(screen, caplog, labels, columns, warning):
-    tifffile.imwrite("odd.tif", np.full((40, 48), labels, np.uint8))
+def test_a_label_image_that_gives_no_row_is_mentioned(screen, caplog):
+    tifffile.imwrite("odd.tif", np.zeros((40, 48), np.uint8))
     screen[0][1]["objects"] = "odd.tif"
-    embedded(model(), write_table("odd.csv", [row | columns for row in screen[0]]))
-    assert caplog.text.count(warning) == 1
+    embedded(model(), write_table("odd.csv", screen[0]))
+    assert caplog.text.count("has no cell") == 1
 
 
 @pytest.mark.parametrize("name", ["wells.csv", "wells.parquet", "more.csv", "more.parquet"])
@@ -239,7 +235,7 @@ def test_shards_of_anndata_join_into_the_whole(screen):
 
 def test_the_advice_to_rename_names_the_channel_that_is_absent(screen):
     rows = [{name.replace("_ER", "_ConA"): cell for name, cell in row.items()} for row in screen[0]]
-    with pytest.raises(InputError, match="--rename ConA=ER"):
+    with pytest.raises(InputError, match="If it is ER under another name, pass --rename ConA="):
         embedded(model(), write_table("c.csv", rows))
 
 

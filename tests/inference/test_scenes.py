@@ -230,10 +230,15 @@ def test_every_pixel_gets_the_window_round_its_square(height, width, side, strid
     assert np.array_equal(found, image[tops][:, lefts])
 
 
-def test_degrees_that_are_unused_or_swapped_are_mentioned(scene, caplog):
-    rows = [{"lon": 15.001, "lat": 45.15}] * 2
-    embedded(rows)
-    assert "If `lon` places a crop" in caplog.text
+def test_degrees_are_found_by_name_and_refused_where_they_could_be_pixels(scene):
+    (lon,), (lat,) = rasterio.warp.transform(CRS, "EPSG:4326", [EAST + 315], [NORTH - 505])
+    rows = [{"lon": lon, "lat": lat}] * 2
+    torch.testing.assert_close(embedded(rows), embedded([{"x": 31, "y": 50}] * 2))
+    write(
+        "world.tif", np.ones((180, 360), np.uint16), crs="EPSG:4326", transform=rasterio.Affine(1, 0, -180, 0, -1, 90)
+    )
+    with pytest.raises(InputError, match="--coordinates pixels or --coordinates map"):
+        list(Manifest(write_table("world.csv", [{"path": "world.tif", "x": 20.5, "y": 30.5}])))
     with pytest.raises(InputError, match="swap"):
         embedded(rows, x_column="lat", y_column="lon")
 

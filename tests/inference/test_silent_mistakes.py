@@ -59,7 +59,7 @@ def test_only_a_result_is_replaced(trained, tmp_path, write):
 def test_the_advice_for_an_unknown_channel_fits_the_table(trained, tmp_path):
     table, manifest, run = trained
     renamed = write_table(manifest.with_name("blue.csv"), [{"FileName_Blue": row["FileName_DNA"]} for row in table])
-    with pytest.raises(InputError, match="Rename it, as in --rename"):
+    with pytest.raises(InputError, match="--rename Blue=THAT_NAME"):
         embed(run, renamed, tmp_path / "e.csv")
     with pytest.raises(InputError, match="MODEL first"):
         chvit.load(manifest)

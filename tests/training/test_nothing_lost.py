@@ -238,13 +238,12 @@ def test_a_damaged_run_file_is_named(plate, file, old, new):
 
 
 def test_what_looks_wrong_is_said_at_every_start(plate, caplog):
-    rows = read_table(plate)
-    rows = [row | {"FileName_Mito": row["FileName_ER"], "label": f"0.{i % 12}5"} for i, row in enumerate(rows)]
-    for row in rows:
-        tifffile.imwrite(row["FileName_DNA"], np.zeros((16, 16), np.uint16))
+    for row in (rows := read_table(plate)):
+        np.save(f"{row['FileName_DNA']}.npy", np.zeros((2, 16, 16), np.uint16))
+    write_table(plate, [{"path": f"{row['FileName_DNA']}.npy", "label": row["label"]} for row in rows])
     for run in "ab":
-        train(write_table(plate, rows) if run == "a" else plate, run, nodata=0, binary_masks=True, **TINY)
-    for warning in "for both ER and Mito", "like measurements", "is no-data in: DNA", "--binary-masks is not used":
+        train(plate, run, nodata=0, **TINY)
+    for warning in "have no axis metadata", "is no-data in: 0, 1":
         assert caplog.text.count(warning) == 2, warning
 
 
@@ -310,6 +309,6 @@ def test_as_stored_is_remembered_by_a_model_its_probe_and_a_run_that_starts_from
     got = [[float(value) for name, value in row.items() if "Embedding" in name] for row in read_table("e.csv")]
     expected = stored.eval().features(stored.normalize(torch.from_numpy(pixels)))
     torch.testing.assert_close(torch.tensor(got), expected, atol=1e-5, rtol=0)
-    probe("scaled", manifest, "probed", as_stored=True, accelerator="cpu", epochs=1)
+    probe("scaled", manifest, "probed", as_stored=True, check_input=False, accelerator="cpu", epochs=1)
     later = train(manifest, "later", init="stored", epochs=1, accelerator="cpu")
     assert chvit.load("probed").reading.as_stored and later.statistics.mean == stored.statistics.mean

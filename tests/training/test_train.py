@@ -152,7 +152,7 @@ FAULTS = {
     "truncated": (lambda file, row: file.write_bytes(file.read_bytes()[:400]), "truncated"),
     "not an image": (lambda file, row: file.write_text("<html>"), "not a TIFF"),
     "other size": (lambda file, row: tifffile.imwrite(file, np.ones((16, 17), "u2")), "is 17 x 16 pixels"),
-    "colour": (lambda file, row: tifffile.imwrite(file, np.ones((16, 16, 3), "u1")), "has 3 planes"),
+    "colour": (lambda file, row: tifffile.imwrite(file, plate_pixels(0).T.astype("u1")), "has 3 planes"),
     "NaN": (lambda file, row: tifffile.imwrite(file, np.full((16, 16), np.nan, "f4")), "256 NaN pixel"),
     "no label": (lambda file, row: row.update(label=" ", FileName_DNA=""), "`label` is empty"),
 }

@@ -1,7 +1,6 @@
 """Georeference: which grid the files of a row share, points on it, and GeoTIFFs that lie on it."""
 
 import errno
-import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,18 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from chvit.data.images import rasters
 from chvit.data.images.opened import Grid
 from chvit.data.images.rasters import gdal_settings, open_dataset
 from chvit.errors import InputError, require
 
 _SAME_PLACE = 0.01  # of a pixel
+_MOST_ENLARGED = 8
 
 
 def grid_of(path: str) -> Grid | None:
     """None for a file without a coordinate system and a transform, and for one that is no raster."""
     try:
         with gdal_settings(), open_dataset(path) as file:
-            if file.crs is None or file.transform.is_identity or file.transform.is_degenerate:
+            if not rasters.is_placed(file):
                 return None
             return Grid(file.crs.to_wkt(), tuple(file.transform)[:6], file.height, file.width)
     except require("rasterio", "data").errors.RasterioError:
@@ -43,10 +44,20 @@ def system(name: str) -> Any:
 
 
 def pixel_size(grid: Grid) -> float:
-    """In metres. A degree counts as it does at the equator."""
-    crs = system(grid.crs)
-    unit = 111_320 if crs.is_geographic else crs.linear_units_factor[1] if crs.is_projected else 1
-    return math.sqrt(abs(np.linalg.det(grid.matrix))) * unit
+    return rasters.pixel_size(system(grid.crs), grid.transform)
+
+
+@lru_cache(maxsize=256)
+def with_pixel_size(grid: Grid, metres: float) -> Grid:
+    """The same ground in pixels of about that size."""
+    if (zoom := pixel_size(grid) / metres) > _MOST_ENLARGED:
+        raise InputError(
+            f"its pixels are {pixel_size(grid):.3g} m wide, and the model was trained on {metres:.3g} m, which is too "
+            "far to resample; --no-check-input takes them as they are"
+        )
+    height, width = max(1, round(grid.height * zoom)), max(1, round(grid.width * zoom))
+    matrix = grid.matrix * [grid.width / width, grid.height / height, 1]
+    return Grid(grid.crs, tuple(matrix[:2].ravel().tolist()), height, width)
 
 
 def finest(grids: Iterable[Grid]) -> Grid:

@@ -1,5 +1,6 @@
-"""OME-Zarr images and plates, versions 0.4 and 0.5, through zarr. Pixels are read window by window."""
+"""OME-Zarr images and plates, up to version 0.5, through zarr. Pixels are read window by window."""
 
+import math
 import os
 import zlib
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from chvit.data.images.opened import OpenImage
+from chvit.data.images.opened import OpenImage, in_metres
 from chvit.errors import InputError, require
 
 _METADATA = ("zarr.json", ".zattrs", ".zarray")
@@ -50,10 +51,16 @@ def open_zarr(path: str, index: int | None) -> Iterator[OpenImage]:
         raise InputError(f"it is {kind}")
     scales = attributes["multiscales"][0]
     array = group[level := scales["datasets"][0]["path"]]  # the full resolution
-    axes = "".join(_letter(axis) for axis in scales["axes"])
+    # Version 0.3 only names its axes, and those before it always have five.
+    axes = [{"name": axis} if isinstance(axis, str) else axis for axis in scales.get("axes", "tczyx")]
+    steps = [*scales["datasets"][0].get("coordinateTransformations", ()), *scales.get("coordinateTransformations", ())]
+    size = in_metres(math.prod(step["scale"][-1] for step in steps if "scale" in step), axes[-1].get("unit"))
     names = tuple(channel.get("label") or "" for channel in attributes.get("omero", {}).get("channels", ()))
     touched = tuple(os.path.join(path, folder, name) for folder in ("", level) for name in _METADATA)
-    yield OpenImage(array.shape, axes, array.__getitem__, names, touched=touched, lazy_type=array.dtype)
+    letters = "".join(map(_letter, axes))
+    yield OpenImage(
+        array.shape, letters, array.__getitem__, names, touched=touched, lazy_type=array.dtype, pixel_size=size
+    )
 
 
 def _letter(axis: Any) -> str:

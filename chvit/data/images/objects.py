@@ -1,5 +1,6 @@
 """Label images of numbered cells."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +19,16 @@ class Cell(NamedTuple):
     """An object of the label image `source`. Where the table gives its centre, `number_at` has the last word."""
 
     source: Source
-    number: int | None
+    options: ReadOptions
+    number: int | None = None
+
+    def request(self, once: bool = False) -> tuple[Source, ReadOptions]:
+        return self.source, replace(self.options, once=once)
 
 
-def find_objects(source: Source) -> tuple[list[tuple[int, float, float]], tuple[int, ...]]:
+def find_objects(cell: Cell) -> tuple[list[tuple[int, float, float]], tuple[int, ...]]:
     """Each number above 0, in rising order, with the x and y of its centroid; and the image's height and width."""
-    labels, parts = read_image(source, ReadOptions(once=True))[1][0], []
+    source, labels, parts = cell.source, read_image(*cell.request(once=True))[1][0], []
     for top in range(0, labels.shape[0], _LINES):
         strip = labels[top : top + _LINES, :]
         rows, columns = np.nonzero((strip != 0) & (strip != NO_LABEL))
@@ -31,6 +36,8 @@ def find_objects(source: Source) -> tuple[list[tuple[int, float, float]], tuple[
     numbers, areas, xs, ys = _totals(*map(np.concatenate, zip(*parts, strict=True)))
     if len(numbers) and numbers[0] < 0:
         raise InputError(f"{source} has the value {numbers[0]}; cells are numbered from 1, on a background of 0")
+    if len(numbers) == 1 and not (isinstance(labels, np.ndarray) or cell.options.literal):
+        raise InputError(f"{source} is binary, and too large to have its cells numbered here; save it with numbers")
     return list(zip(numbers.tolist(), (xs / areas).tolist(), (ys / areas).tolist(), strict=True)), labels.shape
 
 

@@ -7,7 +7,18 @@ import numpy as np
 
 RGB = ("red", "green", "blue")
 
+_METRES = {
+    **dict.fromkeys(("nm", "nanometer"), 1e-9),
+    **dict.fromkeys(("µm", "μm", "\\u00b5m", "um", "micron", "microns", "micrometer"), 1e-6),
+    **dict.fromkeys(("mm", "millimeter"), 1e-3),
+}
+
 Selection = tuple[slice, ...]
+
+
+def in_metres(length: float, unit: str | None) -> float | None:
+    """A microscope's pixel size. Writers that do not know it put exactly 1."""
+    return None if length <= 0 or length == 1 else length * _METRES.get(str(unit).lower(), 0) or None
 
 
 class Source(NamedTuple):
@@ -53,5 +64,6 @@ class OpenImage(NamedTuple):
     touched: tuple[str, ...] = ()  # other files that its pixels depend on, or would if they existed
     lazy_type: np.dtype | None = None  # the pixels' type, in a format whose windows are read on their own
     is_raster: bool = False
+    pixel_size: float | None = None  # in metres
     may_hide: bool = False  # read by windows, and `decode` may give a masked array
     alpha_hides: bool = False  # read by windows, and the last band is a mask

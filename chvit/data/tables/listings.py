@@ -8,7 +8,7 @@ from chvit.data.images.ngff import is_zarr
 from chvit.data.splits import split_named
 from chvit.errors import InputError, require
 
-IMAGE_SUFFIXES = (".tif", ".tiff", ".btf", ".png", ".jpg", ".jpeg", ".bmp", ".webp", ".npy", ".jp2")
+IMAGE_SUFFIXES = (".tif", ".tiff", ".btf", ".qptiff", ".png", ".jpg", ".jpeg", ".bmp", ".webp", ".npy", ".jp2")
 HDF5_SUFFIXES = (".h5", ".hdf5")
 
 

@@ -102,6 +102,9 @@ class PathResolver:
         """The file under the root that shares the longest tail of folders with `text`."""
         if not is_web and not os.path.isabs(text) and _is_image(exact := os.path.join(root, text)):
             return self._claim(os.path.normpath(exact), text)
+        if inside := re.fullmatch(r"(.*?\.zarr)/(.+)", text, re.IGNORECASE):  # The search does not enter a store.
+            store = self._under_root(root, inside[1], is_web)
+            return image if store and _is_image(image := os.path.normpath(os.path.join(store, inside[2]))) else None
         wanted = tuple(fold(text).split("/")[::-1])
         best = self._ending_in(root, (), ()).get(wanted[0], [])
         for depth in range(1, len(wanted)):

@@ -157,9 +157,9 @@ def _anndata(
                 raw.check()
 
             yield write
-        # Named after the manifest's row and the place among its cells, so that shards can be joined.
+        # pycytominer needs whole numbers. They tell the manifest's row and the place among its cells, so shards join.
         places = np.arange(len(origins)) - np.searchsorted(origins, origins)
-        index = pandas.Index(map("{}-{}".format, origins, places), dtype=object)
+        index = pandas.Index(map("{}{:09d}".format, origins, places), dtype=object)
         write_element(file, "obs", pandas.DataFrame(index=index))
         names: list[str] = []
         with require("pyarrow.parquet", "data").ParquetFile(waiting) as table:
