@@ -96,6 +96,9 @@ def _split_afresh(
     elif not config.group and (config.split_by_row or rows.groups.max() + 1 == len(rows) or (region == 0 and scene)):
         rows.splits = splits.stratified_split(labels, fraction, config.seed)
         return 0
+    elif not (config.group or rows.groups.any()):
+        log.warning(f"All rows share one {rows.grouped_by}, so none is held out. For a validation score, {_REMEDY}.")
+        return 0
     else:
         rows.splits = splits.group_split(labels, rows.groups, fraction, config.seed)
     if VAL not in rows.splits:

@@ -9,6 +9,7 @@ from torch import nn
 
 from chvit.data.dataset import ImageSet
 from chvit.data.splits import TRAIN
+from chvit.data.tables.manifest import Manifest
 from chvit.errors import InputError
 from chvit.models.base import Backbone
 from chvit.models.layers.encoder import Encoder
@@ -19,6 +20,18 @@ from chvit.training.hardware import topology
 
 PAPER_STD = 0.02
 _SHORT, _LONG = 5_000, 20_000  # steps
+
+
+def with_room_for_regions(config: Config, manifest: Manifest, images: ImageSet, size_multiple: int) -> Config:
+    """On a small scene, the usual crop round any point would reach into every region that could be held out."""
+    holds_out = config.val_fraction and not (manifest.has_splits or config.split_by_row or config.group)
+    if not (holds_out and images.has_centres and images.scene) or config.crop_size or config.img_size:
+        return config
+    if max(images.scene) >= 4 * CELL_SIDE:
+        return config
+    side = max(images.scene) // 12
+    multiple = max(size_multiple, config.patch_size or default_patch_size(side))
+    return replace(config, img_size=max(1, side // multiple) * multiple)
 
 
 def with_data_defaults(config: Config, images: ImageSet, size_multiple: int) -> Config:

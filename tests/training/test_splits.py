@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 
 from chvit.analysis import probe
 from chvit.errors import InputError
 from chvit.inference import evaluate
 from chvit.training import train
-from tests.data.plates import read_table, write_table
+from tests.data.plates import TINY, make_plate, read_table, write_table
 
 SIDE = 8
 QUICK = {"model_args": {"embed_dim": 16, "depth": 1, "num_heads": 1}, "epochs": 1, "accelerator": "cpu"}
@@ -133,3 +134,19 @@ def test_a_point_added_beside_a_held_out_one_is_not_trained_on():
     first = trained(rows)
     split = trained(rows + [row | {"x": row["x"] + 1} for row in rows], "tuned", init="run", model_args=None)
     assert (split[:256] == first).all() and set(split[256:][first == "val"]) == {"unused"} and "train" in split[256:]
+
+
+def test_rows_of_one_well_train_without_a_validation_score(tmp_path, caplog):
+    table, manifest = make_plate(tmp_path)
+    train(write_table(manifest, [row | {"Metadata_Well": "A01"} for row in table]), tmp_path / "run", **TINY)
+    assert {row["split"] for row in read_table(tmp_path / "run/splits.csv")} == {"train"}
+    assert "All rows share one well" in caplog.text
+
+
+def test_the_default_crop_leaves_room_to_hold_out_regions_of_a_small_scene(tmp_path):
+    rng = np.random.default_rng(0)
+    tifffile.imwrite(tmp_path / "scene.tif", rng.integers(0, 999, (100, 100), np.uint16))
+    rows = [{"path": "scene.tif", "x": x, "y": y, "label": x % 2} for x, y in rng.integers(0, 100, (200, 2))]
+    model = train(write_table(tmp_path / "m.csv", rows), tmp_path / "run", epochs=1, model_args=TINY["model_args"])
+    assert model.framing.img_size == 8
+    assert {"train", "val"} <= {row["split"] for row in read_table(tmp_path / "run/splits.csv")}
