@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+gc.set_threshold(50_000)  # Compilers make objects by the million, and Python would look for cycles after every 700.
 # Triton reads this when it is first imported, which torch may do on its own.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

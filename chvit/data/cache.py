@@ -149,7 +149,9 @@ class PixelCache(PixelStore):
             if file.parent.name < LAYOUT:
                 file.unlink()
         for request in requests:
-            if (found := self._find(table, request)) and found[0].stamp != stamp(request[0].path, *found[0].touched):
+            if (found := self._find(table, request)) and found[0].stamp != stamp(
+                request[0].path, *found[0].info.touched
+            ):
                 table.execute("DELETE FROM images WHERE key = ?", [_key(request)])
         self._tidy(table)
         is_there = [self._find(table, request) is not None for request in requests]
@@ -180,9 +182,9 @@ class PixelCache(PixelStore):
         row = table.execute("SELECT decoded, pack, at FROM images WHERE key = ?", [_key(request)]).fetchone()
         if row is None:
             return None
-        (shape, dtype, names, *rest), checksum, touched, stamps = json.loads(row[0])
-        info = ImageInfo(tuple(shape), dtype, names and tuple(names), *rest)
-        return Decoded(info, checksum, tuple(touched), stamps), row[1], row[2]
+        (shape, dtype, names, *rest, touched), checksum, stamps = json.loads(row[0])
+        info = ImageInfo(tuple(shape), dtype, names and tuple(names), *rest)._replace(touched=tuple(touched))
+        return Decoded(info, checksum, stamps), row[1], row[2]
 
     def _drop_other_versions(self, table: sqlite3.Connection, requests: Sequence[Request], places: np.ndarray) -> None:
         """Forget what other options made of these files, so that each is held once."""

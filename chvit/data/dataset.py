@@ -86,7 +86,8 @@ class ImageSet(LabelledRows):
         filling = store.fill(list(requests), manifest.config.workers)
         for first_row in track(requests.values(), "Reading images", len(requests), manifest.config.progress):
             with manifest.blame(*first_row[1:]):
-                decoded.append(next(filling)._replace(touched=(), stamp=""))
+                info, checksum, _ = next(filling)
+                decoded.append(Decoded(info._replace(touched=()), checksum, ""))  # The store has the rest.
         next(filling, None)  # lets the store finish
         self._index_planes(manifest, matcher, images, decoded)
         if masks is not None:

@@ -17,7 +17,7 @@ import numpy as np
 from chvit.data.images.axes import ReadOptions
 from chvit.data.images.ngff import chunk_checksum
 from chvit.data.images.opened import Grid, Source
-from chvit.data.images.reading import ImageInfo, read_image, read_tracked
+from chvit.data.images.reading import ImageInfo, read_image
 from chvit.data.parallel import ordered_map
 from chvit.errors import InputError
 from chvit.files import stamp
@@ -81,19 +81,18 @@ class RecentImages:
 
 
 class Decoded(NamedTuple):
-    """`stamp` is that of the file and then of the others that it `touched`, as they were when it was read."""
+    """`stamp` is that of the file and then of the others that it touched, as they were when it was read."""
 
     info: ImageInfo
     checksum: int  # of the pixels
-    touched: tuple[str, ...]
     stamp: str
 
 
 def decode(request: Request) -> tuple[Decoded, Any]:
     before = stamp(request[0].path)
-    info, pixels, touched = read_tracked(*request)
+    info, pixels = read_image(*request)
     checksum = zlib.crc32(pixels) if pixels.nbytes else _checksum_on_disk(request[0].path)
-    return Decoded(info, checksum, touched, before + stamp(*touched)), pixels
+    return Decoded(info, checksum, before + stamp(*info.touched)), pixels
 
 
 def _checksum_on_disk(path: str) -> int:
@@ -117,7 +116,7 @@ class PixelStore:
     def fill(self, requests: Sequence[Request], workers: int | None) -> Iterator[Decoded]:
         records, ends = bytearray(), array("q", [0])
         for decoded, (source, options) in zip(self._admit(requests, workers), requests, strict=True):
-            records += json.dumps([source, astuple(options), decoded.touched, decoded.stamp]).encode()
+            records += json.dumps([source, astuple(options), decoded.info.touched, decoded.stamp]).encode()
             ends.append(len(records))
             yield decoded
         self.state |= {"records": np.frombuffer(records, np.uint8), "ends": np.asarray(ends)}

@@ -28,6 +28,7 @@ from chvit.inference.config import TableConfig
 from chvit.inference.normalising import ignore
 from chvit.inference.pieces import FORMAT_VERSION, Pieces, PieceWriter, Results, Skipped
 from chvit.inference.processes import Team
+from chvit.inference.reader import Item
 from chvit.inference.runner import Runner
 from chvit.runs.receipt import Receipt
 
@@ -71,9 +72,10 @@ class Job:
         self._pieces = Pieces(self.folder, _key(runner), runner.manifest, self._rows, skip)
         return self.folder / self._pieces.key
 
-    def digest(self, row: Row) -> str:
+    def digest(self, item: Item) -> str:
         """Stands for the row and its files as they are now."""
-        return self._pieces.digest(range(row.number, row.number + 1))
+        others = zlib.crc32(stamp(*item.info.touched).encode())
+        return f"{self._pieces.digest(range(item.row.number, item.row.number + 1))}{others:08x}"
 
     def run(self, description: str, work: Work, finish: Finish, expand: bool = True) -> int:
         """Returns the number of rows that `finish` got; 0 where another process has finished."""
@@ -143,6 +145,7 @@ class Job:
                 task = bar.add_task(description, total=len(lane))
                 for gap in gaps:
                     writer = PieceWriter(self._pieces, gap.start)
+                    self._runner.reader.note = writer.note
                     skip = writer.skip if self.config.skip_bad else None
                     try:
                         for results in work(manifest.rows(gap, skip, expand), skip):

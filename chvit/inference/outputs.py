@@ -108,7 +108,7 @@ def _mapping(job: Job, runner: Runner, config: PredictConfig, drafts: Path, fold
             row = item.row
             cell = f"_{row.cell.number}" if row.cell and row.cell.number else ""
             name = f"{row.number:06d}_{Path(row.files[0].source.path).stem}{cell}.tif"
-            waiting = drafts / f"{name}.{job.digest(row)}.strips"
+            waiting = drafts / f"{name}.{job.digest(item)}.strips"
             try:
                 shares = maps.write_map(runner, item, drafts / name, waiting, config, folder is None)
             except InputError as error:

@@ -18,6 +18,7 @@ from chvit.data.images.ngff import chunk_checksum
 from chvit.data.tables.manifest import Manifest, Skip
 from chvit.errors import InputError
 from chvit.files import atomic_write, stamp
+from chvit.inference.reader import Item
 
 FORMAT_VERSION = 1
 _SECONDS = 20
@@ -48,12 +49,22 @@ def _state(path: str) -> str:
     return f"{os.path.realpath(path)} {chunk_checksum(path) if os.path.isdir(path) else stamp(path)}"
 
 
+def _is_untouched(piece: Path, _stamp: str) -> bool:
+    try:
+        with np.load(piece) as content:
+            return all(stamp(path) == then for path, then in json.loads(content["touched"].tobytes()).items())
+    except Exception:  # Whoever reads its rows says that it is damaged.
+        return True
+
+
 class Pieces:
     """A piece counts while all that made it is the same: its `key`, which stands for the model and the options, its
-    rows' cells, and the files that those lead to. Only the files of the job's own `rows` are looked at."""
+    rows' cells, the files that those name, and the others that reading them touched, such as sidecars. Only the
+    files of the job's own `rows` are looked at."""
 
     def __init__(self, folder: Path, key: str, manifest: Manifest, rows: range, skip: Skip | None) -> None:
         self.folder, self.key, self._checksums = folder, key, array("I", [0]) * rows.stop
+        self._is_untouched = lru_cache(maxsize=None)(_is_untouched)
         state = lru_cache(maxsize=4096)(_state)  # A field's cells name the same files.
         for row in manifest.rows(rows, skip, expand=False):
             sources = [row.cell and row.cell.source, *(own for file in row.files for own in (file.source, file.flat))]
@@ -77,15 +88,20 @@ class Pieces:
         parts: list[tuple[range, Path | None]] = []
         at = rows.start
         for own, name in sorted(found, key=lambda item: item[0].start):
-            if at < min(own.stop, rows.stop) and own.start < rows.stop and name[4] == self.digest(own):
+            is_wanted = at < min(own.stop, rows.stop) and own.start < rows.stop and name[4] == self.digest(own)
+            if is_wanted and self._is_untouched(file := self.folder / name[0], stamp(file)):
                 parts += [(range(at, own.start), None)] * (own.start > at)
-                parts.append((range(max(at, own.start), at := min(own.stop, rows.stop)), self.folder / name[0]))
+                parts.append((range(max(at, own.start), at := min(own.stop, rows.stop)), file))
         return parts + [(range(at, rows.stop), None)] * (at < rows.stop)
 
-    def save(self, rows: range, results: Results, skipped: Sequence[Skipped]) -> None:
-        texts = np.frombuffer(json.dumps([results.texts, skipped]).encode(), np.uint8)
+    def save(self, rows: range, results: Results, skipped: Sequence[Skipped], touched: dict[str, str]) -> None:
+        texts, others = (
+            np.frombuffer(json.dumps(own).encode(), np.uint8) for own in ([results.texts, skipped], touched)
+        )
         with atomic_write(self.folder / f"{self.key}-{rows.start}-{rows.stop}-{self.digest(rows)}.npz") as draft:
-            np.savez(draft, numbers=np.array(results.numbers, np.int64), texts=texts, values=results.values)
+            np.savez(
+                draft, numbers=np.array(results.numbers, np.int64), texts=texts, values=results.values, touched=others
+            )
 
     def read(self, rows: range) -> Iterator[tuple[Results, list[Skipped]]]:
         for part, file in self.cover(rows):
@@ -113,7 +129,13 @@ class PieceWriter:
         self._pieces, self._start, self._last = pieces, start, start
         self._held: list[Results] = []
         self._skipped: list[Skipped] = []
+        self._touched: dict[tuple[str, ...], tuple[int, dict[str, str]]] = {}  # their latest row, and their stamps
         self._saved_at, self._load = time.monotonic(), 0
+
+    def note(self, item: Item) -> None:
+        paths = item.info.touched
+        stamps = self._touched[paths][1] if paths in self._touched else {path: stamp(path) for path in paths}
+        self._touched[paths] = item.row.number, stamps
 
     def skip(self, number: int, cells: Sequence[str], error: InputError) -> None:
         self._skipped.append(Skipped(number, str(error), cells))
@@ -138,7 +160,9 @@ class PieceWriter:
         held = Results(
             [n for own in numbers for n in own], [text for own in texts for text in own], np.concatenate(values)
         )
-        self._pieces.save(rows, held.within(rows), sorted(own for own in self._skipped if own.number in rows))
+        touched = {path: then for _, stamps in self._touched.values() for path, then in stamps.items()}
+        self._pieces.save(rows, held.within(rows), sorted(own for own in self._skipped if own.number in rows), touched)
+        self._touched = {paths: own for paths, own in self._touched.items() if own[0] >= rows.stop}
         self._held = [held.within(range(rows.stop, self._last + 1))]
         self._skipped = [own for own in self._skipped if own.number not in rows]
         self._start, self._saved_at, self._load = rows.stop, time.monotonic(), 0

@@ -11,7 +11,7 @@ from PIL import Image
 
 from chvit.data.images.axes import ReadOptions
 from chvit.data.images.opened import RGB, Source
-from chvit.data.images.reading import read_image, read_tracked
+from chvit.data.images.reading import read_image
 from chvit.errors import InputError
 from tests.data.test_declared import equal, floats, read, write_raster
 
@@ -172,9 +172,9 @@ def test_a_binary_only_file_follows_its_pointer(tmp_path, holder):
         pointer = f'{head.format(own)}<BinaryOnly MetadataFile="{holder}" UUID="urn:uuid:9"/></OME>'
         description = whole if holder == f"{own}.ome.tif" else pointer
         tifffile.imwrite(tmp_path / f"{own}.ome.tif", PLANES[own], description=description, metadata=None)
-    info, pixels, touched = read_tracked(Source(str(tmp_path / "1.ome.tif")), ReadOptions())
+    info, pixels = read(tmp_path / "1.ome.tif")
     assert (info.names, info.pixel_size) == (("DNA", "ER"), pytest.approx(0.65e-6))
-    assert str(tmp_path / holder) in touched
+    assert str(tmp_path / holder) in info.touched
     equal(pixels, PLANES[:2])
     equal(read(tmp_path / "1.ome.tif", one_plane=True)[1], PLANES[1:2])
     (tmp_path / holder).unlink()

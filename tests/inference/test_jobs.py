@@ -178,6 +178,19 @@ def test_a_row_whose_file_has_changed_is_done_again(rows, file, finished):
     assert_same("out.parquet")
 
 
+def test_a_row_whose_sidecar_has_appeared_is_done_again(rows):
+    whole = Path("5_ER.tif").read_bytes()
+    os.truncate("5_ER.tif", 300)
+    with pytest.raises(InputError):
+        run("out.parquet", bare(**FIXED))
+    Path("5_ER.tif").write_bytes(whole)
+    band = '<PAMRasterBand band="1"><Scale>0.5</Scale></PAMRasterBand>'
+    Path("0_ER.tif.aux.xml").write_text(f"<PAMDataset>{band}</PAMDataset>")
+    run("out.parquet", bare(**FIXED))
+    run("plain.parquet", bare(**FIXED))
+    assert_same("out.parquet")
+
+
 @pytest.mark.parametrize("out", ["out.parquet", "out.csv", "out.h5ad"])
 @pytest.mark.parametrize("share", [0.7, 0.95])
 def test_a_full_disk_keeps_the_earlier_table(rows, out, share):

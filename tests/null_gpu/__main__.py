@@ -37,6 +37,7 @@ def environment(archs, scratch):
         "CHVIT_CACHE_DIR": str(scratch / "chvit"),  # The chooser's verdicts mean nothing, so none outlives the run.
         "TRITON_LIBCUDA_PATH": str(driver),
         "TRITON_CACHE_DIR": str(compiled / "triton"),
+        "TRITON_DISABLE_LINE_INFO": "1",  # Line tables change no instruction, and take time.
         "TORCHINDUCTOR_CACHE_DIR": str(compiled / "inductor"),
         "PYTORCH_KERNEL_CACHE_PATH": str(compiled),
     }
