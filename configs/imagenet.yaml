@@ -2,6 +2,7 @@
 model: hcs_channelvit_small
 hcs: batch
 img_size: 224
+fit: resize
 patch_size: 16
 rgb: true
 cache: false  # decoded, the images would fill hundreds of gigabytes

@@ -2,6 +2,7 @@
 model: channelvit_small
 hcs: none
 img_size: 224
+fit: resize
 patch_size: 16
 rgb: true
 cache: false  # decoded, the images would fill hundreds of gigabytes

@@ -146,7 +146,13 @@ def _probed_model(runner: Runner, config: ProbeConfig, classes: list[str]) -> Pr
     assert config.blocks and config.readout
     by = runner.normalisation.by or source.reading.normalize_by
     levels = source.reading.levels if runner.normalisation.keeps_range else None
-    reading = replace(manifest.reading, flat_fields=manifest.files.flat_fields, normalize_by=by, levels=levels).stored()
+    reading = replace(
+        manifest.reading,
+        flat_fields=manifest.files.flat_fields,
+        normalize_by=by,
+        levels=levels,
+        plates=runner.normalisation.plates,
+    ).stored()
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(config.seed)
         backbone = source.backbone

@@ -24,7 +24,6 @@ from chvit.data.windows import Window, check_centre, check_mask_size, part_of, w
 from chvit.errors import InputError
 from chvit.names import fold
 from chvit.trained.inputs import Framing, MaskCoding
-from chvit.trained.reading import is_same_scale
 
 
 class _Image(NamedTuple):
@@ -80,6 +79,7 @@ class ImageSet(LabelledRows):
                 plates.append(plate_ids.setdefault(row.cells[plate_column], len(plate_ids)))
 
         super().__init__(manifest, label, task, group, add_files)
+        self.plate_names = list(plate_ids)
         self._image, self.plates = np.asarray(image), None if by is None else np.asarray(plates)
         self._objects: np.ndarray | None = np.asarray(objects) if manifest.has_objects else None
         decoded: list[Decoded] = []
@@ -125,7 +125,7 @@ class ImageSet(LabelledRows):
         self._available[np.repeat(np.arange(len(images)), np.diff(self._starts)), self._planes[:, 0]] = True
         self._kinds, self._dtypes = np.asarray(kinds), [sorted(kind) for kind in kind_ids]
         widths = [width for image in images if (width := decoded[image.entries[0]].info.pixel_size)]
-        self.pixel_size = widths[0] if widths and is_same_scale(min(widths), max(widths)) else None  # if there is one
+        self.pixel_sizes = [min(widths), max(widths)] if widths else None  # in metres
 
     def _index_masks(
         self, manifest: Manifest, masks: MaskCoding, images: list[_Image], requests: list[Request]

@@ -101,6 +101,8 @@ def _split_afresh(
         return 0
     else:
         rows.splits = splits.group_split(labels, rows.groups, fraction, config.seed)
+    if VAL not in rows.splits and np.bincount(labels).max() == 1:  # No split at all could keep every class in training.
+        return 0
     if VAL not in rows.splits:
         smaller = f"lower --crop-size from {side or 96}, " if region else ""
         raise InputError(

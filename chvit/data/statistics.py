@@ -12,7 +12,7 @@ from chvit.trained.inputs import PixelStatistics
 log = logging.getLogger("chvit")
 
 MAX_ROWS = 4096  # per channel; a larger training split is sampled
-OTHER_RANGE = 4  # Plates of one screen differ in their levels by less than this factor, and bit depths by more.
+OTHER_RANGE = 6  # Plates of one screen differ in their levels by less than this factor, and bit depths by more.
 _PIXELS_PER_PLANE = 1 << 18
 _PIXELS_FOR_PERCENTILES = 1 << 21
 _PIXELS_READ = 1 << 22

@@ -30,9 +30,12 @@ class InputCheck:
     `keeps_range` says that pixels will be normalised by the statistics of training.
     """
 
-    def __init__(self, model: TrainedModel, reader: Reader, framing: Framing, keeps_range: bool) -> None:
+    def __init__(
+        self, model: TrainedModel, reader: Reader, framing: Framing, keeps_range: bool, fit: str | None
+    ) -> None:
         self._model, self._reader, self._framing = model, reader, framing
         self._keeps_range = keeps_range and reader.blank == bool(model.reading.blank_outside)
+        self._is_fit_given = fit is not None
         self._in_range: set[frozenset[np.dtype]] = set()  # the number types that have passed
 
     def start(self, rows: range | None) -> None:
@@ -84,14 +87,18 @@ class InputCheck:
             return
         crop = self._framing.crop_size or self._model.framing.img_size
         is_resized = self._framing.fit in ("pad", "resize") and not item.row.centre
-        if trained.cells and is_resized and not getattr(config, "fit", None) and side > _LARGEST_CUT_CROP * crop:
+        if trained.cells and is_resized and not self._is_fit_given and side > _LARGEST_CUT_CROP * crop:
             raise InputError(
                 f"the model was trained on crops of {crop} px, and this row has no centre, so it would get an image of "
                 f"{side} px. Name the centres with --x-column and --y-column, or average over it with --fit tiles"
             )
-        if not (size and trained.pixel_size) or is_same_scale(size, trained.pixel_size):
-            return
-        if not (is_resized and is_same_scale(size * side, (trained.side or crop) * trained.pixel_size)):
+        if size and is_resized and trained.extent and not is_same_scale(size * side, trained.extent):
+            raise InputError(
+                f"its image is {_length(size * side)} wide, and those of training were {_length(trained.extent)}, so "
+                f"resizing it gives another scale. Pass --fit tiles --crop-size {round(trained.extent / size)}, or "
+                f"crop it; {_WAY_OUT}"
+            )
+        if size and not is_resized and trained.pixel_size and not is_same_scale(size, trained.pixel_size):
             raise InputError(
                 f"its pixels are {_length(size)} wide, and those of training {_length(trained.pixel_size)}, so the "
                 f"model would see another scale. Resample the images; {_WAY_OUT}"
@@ -110,9 +117,9 @@ class InputCheck:
             channel, gain = next(iter((brighter or dimmer).items()))
             raise InputError(
                 f"in {self._model.channel_names[channel]}, the {' and '.join(sorted(map(str, types)))} images of "
-                f"{where} are {gain:.3g} times as bright as those of training, and outside their range. For another "
-                "bit depth or exposure, pass --normalize-by with the column of the plate or batch, or --statistics "
-                f"with a file of `chvit measure`. If the difference is real, {_WAY_OUT}"
+                f"{where} are {gain:.3g} times as bright as those of training, and outside their range. If the "
+                f"specimens really differ so, {_WAY_OUT}. For another bit depth or exposure, pass --normalize-by "
+                "with the column of the plate or batch, or --statistics with a file of `chvit measure`"
             )
         self._in_range.add(types)
 

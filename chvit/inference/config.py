@@ -1,7 +1,6 @@
 """The options of `eval`, `predict` and `embed`. A reading option that is left out is the one of training."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from chvit.data.config import ReadConfig
 from chvit.data.windows import FITS
@@ -25,7 +24,12 @@ class InferenceConfig(ReadConfig):
     )
     check_input: bool = option(True, "Reading", "Hold the images to the range and pixel size of the model's training.")
     batch_size: int = option(64, "Hardware", "Images per pass of the model.", least=1, free=True)
-    fit: ClassVar[str | None] = None  # an option only where a subclass makes it one
+    fit: str | None = option(
+        None,
+        "Reading",
+        "Resize all of an image or its middle square, or crop its middle. Default: as trained.",
+        choices=FITS,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +44,7 @@ class MeasureConfig(ReadConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class CompiledConfig(InferenceConfig):
-    fit: str | None = option(  # type: ignore[misc]
+    fit: str | None = option(
         None,
         "Reading",
         "Resize all of an image or its middle square, crop its middle, or average over its tiles. Default: as trained.",

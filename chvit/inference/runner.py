@@ -56,7 +56,7 @@ class Runner:
         self.reader.blank &= not whole
         self.framing = self._framing(maps, whole)
         self._seen = replace(self.framing, fit="tiles") if whole else self.framing
-        self._is_bare = module is not self.model
+        self._is_bare = self.reader.matcher.takes_order = module is not self.model
         self._is_checked = config.check_input and not self._is_bare
         if self._is_checked and config.crop_size is None:
             self._keep_pixel_size()
@@ -131,7 +131,7 @@ class Runner:
     def running(self, rows: range | None = None) -> Iterator[None]:
         """For these rows of the table, or all. The caller's own module goes back to its device and mode afterwards."""
         if self._is_checked:
-            InputCheck(self.model, self.reader, self._seen, self.normalisation.keeps_range).start(rows)
+            InputCheck(self.model, self.reader, self._seen, self.normalisation.keeps_range, self.config.fit).start(rows)
         home = next(self.model.parameters()).device
         modes = {module: module.training for module in self.model.modules()}
         if home.type == self.device.type and self.device.index is None:

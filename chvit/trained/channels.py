@@ -68,6 +68,8 @@ def _remap_trained(model: Any, names: Sequence[str], sources: Sources, given: Ma
         if pixels.get(key):
             pixels[key] = [bound if at is None or i in given else pixels[key][at] for i, at in enumerate(sources)]
     reading = config["reading"] = dict(config["reading"])
+    if not set(names) <= set(old) or given:
+        reading.pop("plates", None)
     if (levels := reading.pop("levels", None)) and None not in sources and not given:
         reading["levels"] = [levels[source] for source in sources]
     if "channel_names" in reading:  # The planes of the training files, under their new names.

@@ -33,6 +33,8 @@ class Reading:
     selected: bool | None = None  # files may hold channels that the model does not have
     own_names: dict[str, int] | None = None  # the files' names that `channel_names` replaced, with their places
     levels: list[list[float]] | None = None  # of each channel: the lowest, median and highest of its images
+    plates: dict[str, dict[str, dict[str, float]]] | None = None  # by `normalize_by`, as `chvit measure` gives them
+    extent: float | None = None  # in metres, of every image or crop that was resized
     flat_fields: list[str] | None = None  # the channels that were divided by one
     cells: bool | None = None  # the rows were crops round a centre
     pixel_size: float | None = None  # in metres

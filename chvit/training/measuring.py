@@ -1,5 +1,6 @@
-"""What a run measures of its pixels: their statistics, in all or by plate, and how bright its images are."""
+"""What a run measures of its pixels: their statistics, in all or by plate, their brightness and their scale."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
@@ -12,6 +13,7 @@ from chvit.data.tables.manifest import Manifest
 from chvit.data.windows import Window
 from chvit.errors import InputError
 from chvit.trained.inputs import Framing, PixelStatistics
+from chvit.trained.reading import is_same_scale
 
 _ROWS_PER_PLATE, _ROWS_FOR_LEVELS = 512, 256
 
@@ -45,9 +47,45 @@ def by_plate(images: ImageSet, framing: Framing, clip: float | None) -> np.ndarr
     """`ImageSet.tables`. Held-out rows count, as all rows of a new plate will."""
     assert images.plates is not None
     order = np.argsort(images.plates, kind="stable")
-    plates = np.split(order, np.cumsum(np.bincount(images.plates))[:-1])
-    samples = (_sample(images, rows, framing, _ROWS_PER_PLATE) for rows in plates)
+    members = np.split(order, np.cumsum(np.bincount(images.plates))[:-1])
+    samples = (_sample(images, rows, framing, _ROWS_PER_PLATE) for rows in members)
     return np.stack([statistics.measure(*sample, images.channels, clip).table().numpy() for sample in samples])
+
+
+def plates(images: ImageSet) -> dict[str, dict[str, dict[str, float]]] | None:
+    """`Reading.plates`."""
+    if images.tables is None:
+        return None
+    return {
+        plate: {
+            channel: {
+                key: value
+                for key, value in zip(("mean", "std", "low", "high"), row, strict=True)
+                if math.isfinite(value)
+            }
+            for channel, row in zip(images.channels, table, strict=True)
+        }
+        for plate, table in zip(images.plate_names, images.tables.tolist(), strict=True)
+    }
+
+
+def pixel_size(images: ImageSet) -> float | None:
+    """That of all images, if they have one."""
+    return images.pixel_sizes[0] if images.pixel_sizes and is_same_scale(*images.pixel_sizes) else None
+
+
+def extent(images: ImageSet, framing: Framing) -> float | None:
+    """`Reading.extent`."""
+    sides, size = images.survey(framing)[0], pixel_size(images)
+    return size * min(sides) if size and is_same_scale(min(sides), max(sides)) else None
+
+
+def check_one_scale(manifest: Manifest, images: ImageSet, framing: Framing) -> None:
+    if images.pixel_sizes and not pixel_size(images) and (images.has_centres or framing.fit == "crop"):
+        raise InputError(
+            f"the pixels of some images in {manifest.path} are {images.pixel_sizes[1] / images.pixel_sizes[0]:.3g} "
+            "times as wide as those of others, so their crops would differ in scale. Resample them, or pass --literal"
+        )
 
 
 def _levels(images: ImageSet, rows: np.ndarray, framing: Framing) -> dict[int, list[float]]:

@@ -79,10 +79,10 @@ def test_a_stain_s_lookup_table_leaves_its_numbers(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["tif", "png", "jpg"])
-def test_a_stain_that_was_exported_in_colour_is_its_luminance(tmp_path, suffix):
+def test_a_stain_that_was_exported_in_colour_keeps_its_brightness(tmp_path, suffix):
     smooth = np.add.outer(np.arange(0, 128, 4), np.arange(0, 128, 4)).astype(np.uint8)
     Image.fromarray(np.dstack([0 * smooth, smooth // 2, smooth])).save(path := tmp_path / f"a.{suffix}")
-    np.testing.assert_allclose(floats(path, one_plane=True)[0], (0.7154 / 2 + 0.0721) * smooth, atol=3)
+    equal(floats(path, one_plane=True)[0], np.asarray(Image.open(path)).max(2) if suffix == "jpg" else smooth)
 
 
 def test_several_stains_in_one_picture_are_mixed_only_where_the_table_says_so(tmp_path):

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import rasterio
 import tifffile
+import zarr
+from PIL import Image
 
 from chvit.data.config import ReadConfig
 from chvit.data.tables.manifest import Manifest
@@ -79,6 +81,21 @@ def test_the_columns_of_label_images(tmp_path):
     with pytest.raises(InputError, match="--objects-column"):
         centres(field | {"ObjectsFileName_Spots": "no.tif", "ObjectsFileName_Worms": "cells.tif"})
     assert centres(field | {"objects": "1.5"}) == [None]
+
+
+def test_a_mean_over_a_field_s_cells_is_no_centre():
+    means = {f"Image_Mean_Nuclei_Location_Center_{axis}": 3 for axis in "XY"}
+    assert centres({"Image_FileName_DNA": "dna.tif", "Image_ObjectsFileName_Nuclei": "cells.tif"} | means) == CENTRES
+
+
+def test_other_forms_of_label_images():
+    zarr.save_array("plain.zarr", LABELS)
+    assert centres({"path": "dna.tif", "objects": "plain.zarr"}) == CENTRES
+    Image.fromarray(np.uint8(255) * (LABELS > 0)).save("lossy.jpg")
+    tifffile.imwrite("classes.tif", np.uint8(2) - (LABELS > 0))
+    for name, cause in ("lossy.jpg", "JPEG"), ("classes.tif", "background of 0"):
+        with pytest.raises(InputError, match=cause):
+            centres({"path": "dna.tif", "objects": name})
 
 
 def test_labels_inside_a_zarr_store_under_another_root(tmp_path):

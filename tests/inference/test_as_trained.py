@@ -71,6 +71,8 @@ def test_training_by_plate_normalises_as_inference_does():
     assert float(reported["val_accuracy"]) == evaluate("run", "run.csv")["accuracy"] == 1
     predict("run", write_table("new.csv", plate("d", (8, 8))), "out.csv")
     assert [row["Metadata_Prediction"] for row in read_table("out.csv")] == ["a", "b"] * 16
+    close(features(rows[:32:2]), features(rows)[:32:2], atol=1e-5)  # one class of a plate that it knows
+    close(features(plate("a", (16, 16))), features(plate("a")), atol=0.05)  # another plate of that name
     assert train("run.csv", "tuned", init="run", epochs=1).reading.normalize_by == "plate"
 
 
@@ -129,6 +131,23 @@ def test_a_crop_covers_the_same_part_of_a_cell_at_another_magnification():
     assert np.abs(features(larger) - features(larger, check_input=False)).max() > 0.01
     with pytest.raises(InputError, match=r"0\.3 µm wide.*0\.6 µm"):
         features([{"path": "40x.ome.tif"}], fit="tiles")
+    larger = [row | own for row, own in zip(rows, larger, strict=True)]
+    tuned = train(write_table("40x.csv", larger), "tuned", init="run", epochs=1, split_by_row=True)
+    assert tuned.framing.crop_size == 16
+    with pytest.raises(InputError, match="2 times as wide"):
+        trained(rows + larger, "mixed", split_by_row=True)
+
+
+def test_a_field_that_is_resized_must_cover_the_same_ground():
+    def field(name, pixels, size):
+        tifffile.imwrite(f"{name}.ome.tif", pixels.astype(np.uint16), metadata={"axes": "YX", "PhysicalSizeX": size})
+        return {"path": f"{name}.ome.tif"}
+
+    trained([field(i, image, 0.6) | {"label": i % 2} for i, image in enumerate(IMAGES[:, 1])])
+    features([field("finer", np.kron(IMAGES[0, 1], np.ones((3, 3))), 0.2)])
+    with pytest.raises(InputError, match="--fit tiles --crop-size 16"):
+        features(wide := [field("wide", np.tile(IMAGES[0, 1], (3, 3)), 0.6)])
+    close(features(wide, fit="tiles", crop_size=16), features([{"path": "0.ome.tif"}]), atol=1e-5)
 
 
 def test_a_scene_is_resampled_to_the_pixel_size_of_training():

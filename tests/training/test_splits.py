@@ -150,3 +150,9 @@ def test_the_default_crop_leaves_room_to_hold_out_regions_of_a_small_scene(tmp_p
     model = train(write_table(tmp_path / "m.csv", rows), tmp_path / "run", epochs=1, model_args=TINY["model_args"])
     assert model.framing.img_size == 8
     assert {"train", "val"} <= {row["split"] for row in read_table(tmp_path / "run/splits.csv")}
+
+
+def test_classes_of_one_row_each_all_train(tmp_path):
+    table, manifest = make_plate(tmp_path)
+    train(write_table(manifest, [row | {"label": f"c{i}"} for i, row in enumerate(table)]), tmp_path / "run", **TINY)
+    assert {row["split"] for row in read_table(tmp_path / "run/splits.csv")} == {"train"}

@@ -39,6 +39,11 @@ def fields(path: Path) -> list[tuple[str, str, str]]:
 
 @contextmanager
 def open_zarr(path: str, index: int | None) -> Iterator[OpenImage]:
+    if (shape := getattr(plain := require("zarr", "data").open(Path(path), mode="r"), "shape", None)) is not None:
+        if len(shape) != 2:
+            raise InputError("a plain Zarr array is unsupported unless it is one plane; save it as OME-Zarr")
+        yield OpenImage(shape, "YX", plain.__getitem__, lazy_type=plain.dtype)
+        return
     group, attributes = _group(path)
     if "bioformats2raw.layout" in attributes and "plate" not in attributes:  # It numbers a file's images.
         if index is None and "1" in group:

@@ -16,7 +16,7 @@ from chvit.trained.reading import Reading
 log = logging.getLogger("chvit")
 
 # In a table of images, Mean_Nuclei_Location_Center_X is no cell's place.
-_OBJECT, _CENTRE = r"(?!(?:mean|median|stdev)_)(?:(.+?)_)??", "(?:cent(?:er|re|roid))"
+_OBJECT, _CENTRE = r"(?!(?:image_)?(?:mean|median|stdev)_)(?:(.+?)_)??", "(?:cent(?:er|re|roid))"
 _LOCATION = re.compile(rf"{_OBJECT}location_center_x")
 _LONGITUDES, _LATITUDES, _DEGREES = ("lon", "long", "lng", "longitude"), ("lat", "latitude"), "EPSG:4326"
 _OTHER_X = re.compile(
@@ -27,7 +27,7 @@ _PARTNERS = {
     "centroid_2": ["centroid_1"],
     "easting": ["northing"],
 }  # scikit-image's last is x
-_WIDE = 3
+_MICROMETRES, _WIDE = ("_um", "_μm"), 3
 PIXELS, MAP = "pixels", "map"
 
 
@@ -43,7 +43,7 @@ def find_columns(
         if all(name and sheet.locate(name) is not None for name in (trained.x_column, trained.y_column)):
             names = trained.x_column, trained.y_column
         elif by_location and not config.y_column and sheet.find("y") is None:
-            others = _other_columns(sheet)
+            others = _other_columns(sheet, trained.with_options(config).is_literal)
             names = _one_of(_location_columns(sheet) or (others if others and are_cells() else {}), sheet) or names
     x = sheet.column(names[0], "--x-column") if names[0] else sheet.find("x")
     y = sheet.column(names[1], "--y-column") if names[1] else sheet.find("y")
@@ -62,11 +62,11 @@ def _location_columns(sheet: Sheet) -> dict[str, tuple[str, str]]:
     return {match[1] or "": (name, name[:-1] + "Y") for name, match in matches if match}
 
 
-def _other_columns(sheet: Sheet) -> dict[str, tuple[str, str]]:
+def _other_columns(sheet: Sheet, literal: bool) -> dict[str, tuple[str, str]]:
     """Pairs as scikit-image, MCMICRO, QuPath or a survey names them, by what stands in front."""
     names, found = {column_key(name): name for name in sheet.columns}, {}
     for key in sorted(names):
-        if match := _OTHER_X.fullmatch(key):
+        if (match := _OTHER_X.fullmatch(key)) and not (literal and match[3] in _MICROMETRES):
             partners = _LATITUDES if match[2] in _LONGITUDES else _PARTNERS.get(match[2], [match[2].replace("x", "y")])
             for partner in (key[: match.start(2)] + own + (match[3] or "") for own in partners):
                 if partner in names:
@@ -82,7 +82,7 @@ def _one_of(found: dict[str, tuple[str, str]], sheet: Sheet) -> tuple[str, str] 
         raise InputError(
             f"{sheet.path} has the centres of several objects ({listed}); choose with --x-column and --y-column"
         )
-    if column_key(x := found[name][0]).endswith(("_um", "_μm")):
+    if column_key(x := found[name][0]).endswith(_MICROMETRES):
         raise InputError(
             f"{sheet.path} has `{x}` in micrometres; add the centres in pixels as `x` and `y`, or pass --literal to "
             "give each row its whole image"

@@ -64,7 +64,7 @@ class FileColumns:
         of_version_5 = set() if self._literal else {fold(name) for _, kind, name in found if kind == "seriesname"}
         spellings: dict[str, str] = {}
         images: dict[str, Places] = {}
-        for place, kind, name in found:
+        for place, kind, name in sorted(found, key=lambda own: own[1] in _VERSION_5):
             if fold(name) in (of_version_5 if kind in _VERSION_5 else with_files):
                 own = images.setdefault(spellings.setdefault(fold(name), name), {})
                 if own.setdefault(_VERSION_5.get(kind, kind), place) != place and kind not in _VERSION_5:

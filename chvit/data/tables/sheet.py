@@ -66,7 +66,7 @@ class Sheet:
         """The place of a column that must exist. `option` is the flag that names it."""
         if (place := self.locate(name)) is not None:
             return place
-        close = difflib.get_close_matches(name, self.columns, n=1)
+        close = difflib.get_close_matches(name, self.columns, n=1, cutoff=0.7)
         masks = (
             "; to learn its masks, pass --task segment" if option == "--label" and self.find("mask") is not None else ""
         )
