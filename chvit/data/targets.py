@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,10 +30,10 @@ def _natural_order(text: str) -> tuple[list[Any], str]:
 def _refuse_odd_labels(classes: Sequence[str], rows: int, task: str | None) -> None:
     spellings: dict[str, list[str]] = {}
     for name in classes:
-        spellings.setdefault(fold(name), []).append(name)
+        spellings.setdefault(fold(unicodedata.normalize("NFKC", name)).rstrip("."), []).append(name)
     if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
         raise InputError(
-            f"some labels differ only in letter case: {'; '.join(alike[:10])}. Spell them alike, or pass "
+            f"some labels differ only in letter case or the like: {'; '.join(alike[:10])}. Spell them alike, or pass "
             f"{'--literal' if task else '--task classify'} if they are separate classes"
         )
     numbers = [name for name in classes if re.fullmatch(r"[+-]?\d*[.,]?\d+(e[+-]?\d+)?", name, re.IGNORECASE)]

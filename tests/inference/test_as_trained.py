@@ -183,7 +183,12 @@ def test_every_pixel_of_a_field_counts():
 
 @pytest.mark.parametrize(
     ("labels", "cause"),
-    [(np.arange(32) / 7, "--task regress"), (["DMSO", "dmso"] * 16, "letter case"), (["a|b", "a"] * 16, "multilabel")],
+    [
+        (np.arange(32) / 7, "--task regress"),
+        (["DMSO", "dmso"] * 16, "letter case"),
+        (["DMSO.", "\uff24MSO"] * 16, "or the like"),
+        (["a|b", "a"] * 16, "multilabel"),
+    ],
 )
 def test_odd_labels_need_a_task(labels, cause):
     rows = [row | {"label": label} for row, label in zip(plate("a"), labels, strict=True)]
