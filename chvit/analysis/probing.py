@@ -145,20 +145,19 @@ def _probed_model(runner: Runner, config: ProbeConfig, classes: list[str]) -> Pr
     source, manifest = runner.model, runner.manifest
     assert config.blocks and config.readout
     by = runner.normalisation.by or source.reading.normalize_by
-    levels = source.reading.levels if runner.normalisation.keeps_range else None
-    reading = replace(
-        manifest.reading,
-        flat_fields=manifest.files.flat_fields,
-        normalize_by=by,
-        levels=levels,
-        plates=runner.normalisation.plates,
-    ).stored()
+    reading = replace(manifest.reading, flat_fields=manifest.files.flat_fields, cells=manifest.has_centres or None)
+    reading = replace(reading, normalize_by=by, plates=runner.normalisation.plates)
+    # What the source recorded of its input holds only as far as the probe's was treated alike.
+    if not (config.check_input and runner.normalisation.keeps_range):
+        reading = replace(reading, levels=None)
+    if config.crop_size or config.fit or not config.check_input:
+        reading = replace(reading, pixel_size=None, extent=None)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(config.seed)
         backbone = source.backbone
         if config.random_weights:
             backbone = type(backbone).from_config(backbone.config)
-        settings = asdict(runner.normalisation.of_first_row()), asdict(runner.framing), classes, reading
+        settings = asdict(runner.normalisation.of_first_row()), asdict(runner.framing), classes, reading.stored()
         return ProbedModel(backbone, source.channel_names, *settings, blocks=config.blocks, readout=config.readout)
 
 
