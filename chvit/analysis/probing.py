@@ -125,10 +125,7 @@ def _blocks(backbone: Any, config: ProbeConfig) -> int:
 
 def _labelled_rows(model: ModelLike, manifest: Manifest, config: ProbeConfig, side: int) -> LabelledRows:
     """Without a `split` column, they are split as `train` would split them."""
-    rows, reason = (
-        LabelledRows(manifest, config.label, group=config.group),
-        "the manifest has a `split` column",
-    )
+    rows, reason = LabelledRows(manifest, config.label, group=config.group), "the manifest has a `split` column"
     refuse_unused(config, manifest.has_splits, reason, "group", "split_by_row", "val_fraction")
     rows.check_labels(manifest, config.task)
     if not manifest.has_splits:

@@ -149,9 +149,8 @@ class PixelCache(PixelStore):
             if file.parent.name < LAYOUT:
                 file.unlink()
         for request in requests:
-            if (found := self._find(table, request)) and found[0].stamp != stamp(
-                request[0].path, *found[0].info.touched
-            ):
+            found = self._find(table, request)
+            if found and found[0].stamp != stamp(request[0].path, *found[0].info.touched):
                 table.execute("DELETE FROM images WHERE key = ?", [_key(request)])
         self._tidy(table)
         is_there = [self._find(table, request) is not None for request in requests]

@@ -12,6 +12,7 @@ from chvit.data.dataset import ImageSet
 from chvit.data.splits import NEW, SPLITS, TRAIN, UNUSED, VAL
 from chvit.data.targets import LabelledRows
 from chvit.errors import InputError
+from chvit.trained.inputs import CELL_SIDE
 
 log = logging.getLogger("chvit")
 
@@ -53,7 +54,7 @@ def choose_splits(
         rows.splits[trains] = TRAIN
     elif rows.centres is not None and len(added := np.flatnonzero(is_new & trains & validates)):
         points = _points(rows, rows.fields)
-        rows.splits[added[splits.may_overlap(points[added], points[known == VAL], side or 96)]] = UNUSED
+        rows.splits[added[splits.may_overlap(points[added], points[known == VAL], side or CELL_SIDE)]] = UNUSED
     if VAL not in rows.splits:
         raise InputError(
             f"the model has been trained on every row or group that could be held out; add rows, {_REMEDY}"
@@ -84,9 +85,9 @@ def _split_afresh(
     if has_points and (region or (is_free and _are_scenes(rows))):
         points = _points(rows, rows.fields if config.group else rows.groups)
         scene = scene or (points[:, :0:-1].max(0) + 1).tolist()
-        region = region or splits.region_for(scene, side, True) or max(1, min(4 * (side or 96), max(scene) // 2))
+        region = region or splits.region_for(scene, side, True) or max(1, min(4 * (side or CELL_SIDE), max(scene) // 2))
         edges, by = splits.edges_of(scene, region), f"regions of about {region} px"
-        rows.splits = splits.split_points(points, labels, edges, side or 96, fraction, config.seed)
+        rows.splits = splits.split_points(points, labels, edges, side or CELL_SIDE, fraction, config.seed)
     elif isinstance(rows, ImageSet) and scene and rows.masks and not has_points:
         if region := splits.region_for(scene, side, False) if is_free else region:
             rows.split_scene(splits.edges_of(scene, region), fraction, config.seed)
@@ -104,7 +105,7 @@ def _split_afresh(
     if VAL not in rows.splits and np.bincount(labels).max() == 1:  # No split at all could keep every class in training.
         return 0
     if VAL not in rows.splits:
-        smaller = f"lower --crop-size from {side or 96}, " if region else ""
+        smaller = f"lower --crop-size from {side or CELL_SIDE}, " if region else ""
         raise InputError(
             f"rows are held out in {by}, and none can be without taking a class out of training; {smaller}{_REMEDY}. "
             "`train` also takes --val-fraction 0"

@@ -43,6 +43,7 @@ def system(name: str) -> Any:
         ) from None
 
 
+@lru_cache(maxsize=256)
 def pixel_size(grid: Grid) -> float:
     return rasters.pixel_size(system(grid.crs), grid.transform)
 

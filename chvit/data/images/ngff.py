@@ -19,9 +19,13 @@ def is_zarr(path: str | Path) -> bool:
 
 
 def _group(path: str | Path) -> tuple[Any, Any]:
-    """The group and its OME attributes, which version 0.5 keeps under a key of their own."""
     group = require("zarr", "data").open_group(Path(path), mode="r")
-    return group, group.attrs.get("ome", group.attrs)
+    return group, _attributes(group)
+
+
+def _attributes(group: Any) -> Any:
+    """Those of OME, which version 0.5 keeps under a key of their own."""
+    return group.attrs.get("ome", group.attrs)
 
 
 def fields(path: Path) -> list[tuple[str, str, str]]:
@@ -39,12 +43,13 @@ def fields(path: Path) -> list[tuple[str, str, str]]:
 
 @contextmanager
 def open_zarr(path: str, index: int | None) -> Iterator[OpenImage]:
-    if (shape := getattr(plain := require("zarr", "data").open(Path(path), mode="r"), "shape", None)) is not None:
-        if len(shape) != 2:
+    zarr = require("zarr", "data")
+    if isinstance(group := zarr.open(Path(path), mode="r"), zarr.Array):
+        if group.ndim != 2:
             raise InputError("a plain Zarr array is unsupported unless it is one plane; save it as OME-Zarr")
-        yield OpenImage(shape, "YX", plain.__getitem__, lazy_type=plain.dtype)
+        yield OpenImage(group.shape, "YX", group.__getitem__, lazy_type=group.dtype)
         return
-    group, attributes = _group(path)
+    attributes = _attributes(group)
     if "bioformats2raw.layout" in attributes and "plate" not in attributes:  # It numbers a file's images.
         if index is None and "1" in group:
             raise InputError("it holds several images; say which in a column `series`, counted from 0")

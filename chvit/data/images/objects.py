@@ -23,7 +23,7 @@ class Cell(NamedTuple):
     number: int | None = None
 
     def request(self, once: bool = False) -> tuple[Source, ReadOptions]:
-        return self.source, replace(self.options, once=once)
+        return self.source, replace(self.options, once=True) if once else self.options
 
 
 def find_objects(cell: Cell) -> tuple[list[tuple[int, float, float]], tuple[int, ...]]:

@@ -22,12 +22,10 @@ _LONGITUDES, _LATITUDES, _DEGREES = ("lon", "long", "lng", "longitude"), ("lat",
 _OTHER_X = re.compile(
     rf"{_OBJECT}((?:areashape_)?{_CENTRE}_?x|x_?{_CENTRE}|centroid_[12]|easting|{'|'.join(_LONGITUDES)})(_px|_[uμ]m)?"
 )
-_PARTNERS = {
-    "centroid_1": ["centroid_0"],
-    "centroid_2": ["centroid_1"],
-    "easting": ["northing"],
-}  # scikit-image's last is x
-_MICROMETRES, _WIDE = ("_um", "_μm"), 3
+# scikit-image's last axis is x.
+_PARTNERS = {"centroid_1": ["centroid_0"], "centroid_2": ["centroid_1"], "easting": ["northing"]}
+_MICROMETRES = "_um", "_μm"
+_WIDE = 3  # units of a coordinate system
 PIXELS, MAP = "pixels", "map"
 
 
