@@ -117,6 +117,11 @@ def test_each_piece_of_a_binary_image_is_a_cell(tmp_path, value):
     equal(binary, numbered)
 
 
+def test_a_binary_zarr_image_is_numbered_too(tmp_path):
+    write_zarr(tmp_path / "binary.zarr", np.uint8(255) * (LABELS > 0), "yx", names=())
+    assert centres({"path": "dna.tif", "objects": "binary.zarr"}) == CENTRES
+
+
 def test_a_stack_or_a_film_of_labels_is_reduced_as_its_image_is():
     apart, above = np.stack([LABELS == 1, 0 * LABELS, 2 * (LABELS == 2)]), np.stack([LABELS, LABELS, LABELS + 3])
     for name, labels, axes in ("apart", apart, "ZYX"), ("above", above, "ZYX"), ("film", apart[::2], "TYX"):
