@@ -1,4 +1,5 @@
-"""Builds the CUDA extension with ninja, where there is an nvcc. Everything else is in pyproject.toml.
+"""Builds the CPU extension where there is a C++ compiler, and the CUDA one, with ninja, where there is an nvcc.
+Everything else is in pyproject.toml.
 
 CHVIT_BUILD_CUDA   0 leaves the extension out; 1 makes a missing nvcc an error. Unset: build it if nvcc is found.
 CHVIT_CUDA_ARCHS   architectures to compile for, such as "80;90" or "8.6". Newer GPUs compile the embedded PTX.
@@ -7,6 +8,7 @@ CUDA_HOME          the toolkit to use, in place of the nvcc on the PATH.
 """
 
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -17,9 +19,19 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 SOURCES = Path(__file__).resolve().parent / "csrc"
-MODULE = "chvit_kernels.scale_attention._cuda"
+CUDA = Extension("chvit_kernels.scale_attention._cuda", ["csrc/binding.cpp", "csrc/scale_attention.cu"])
+CPU = Extension(
+    "chvit_kernels._cpu",
+    ["csrc/cpu/binding.cpp", "csrc/cpu/threads.cpp"],
+    depends=[f"csrc/cpu/{path.name}" for path in sorted(SOURCES.glob("cpu/*"))],
+    extra_compile_args=["-std=c++17", "-O1", "-g0", "-fvisibility=hidden", "-pthread"],
+    extra_link_args=["-pthread", "-ldl"],
+    optional=True,  # A build that fails is a warning, and PyTorch's operators serve.
+)
+X86_SETS = {"avx512": ["-mavx512f", "-mavx512dq", "-mfma"], "avx2": ["-mavx2", "-mfma"]}
 OLDEST_ARCH = 80
 DEFAULT_ARCHS = (80, 90)
 OPT_OUT = "To install without the CUDA kernel, set CHVIT_BUILD_CUDA=0."
@@ -91,8 +103,28 @@ build {path(target)}: link kernels.o binding.o
 """
 
 
-class NinjaBuild(build_ext):
+class Build(build_ext):
     def build_extension(self, extension: Extension) -> None:
+        return self.build_for_cpu(extension) if extension is CPU else self.build_for_cuda(extension)
+
+    def build_for_cpu(self, extension: Extension) -> None:
+        """The kernels are compiled once for each instruction set. The processor that runs it takes its own."""
+        try:
+            import pybind11
+        except ModuleNotFoundError as error:
+            raise CompileError("the CPU kernel is bound with pybind11: run pip install pybind11") from error
+        sets: dict[str, list[str]] = {"baseline": [], **(X86_SETS if platform.machine() == "x86_64" else {})}
+        for name, flags in sets.items():
+            extension.extra_objects += self.compiler.compile(
+                ["csrc/cpu/kernels.cpp"],
+                output_dir=f"{self.build_temp}/{name}",
+                macros=[("CHVIT_SET", name)],
+                extra_postargs=[*extension.extra_compile_args, "-O2", "-fno-wrapv", *flags],
+            )
+        extension.include_dirs.append(pybind11.get_include())
+        super().build_extension(extension)
+
+    def build_for_cuda(self, extension: Extension) -> None:
         nvcc = find_nvcc()
         assert nvcc is not None
         try:
@@ -119,7 +151,4 @@ if reason := why_left_out():
         f"chvit: leaving out the CUDA scale-attention kernel, because {reason}. Triton or PyTorch will run that op.",
         file=sys.stderr,
     )
-    setup()
-else:
-    sources = ["csrc/binding.cpp", "csrc/scale_attention.cu"]
-    setup(ext_modules=[Extension(MODULE, sources)], cmdclass={"build_ext": NinjaBuild})
+setup(ext_modules=[CPU] if reason else [CPU, CUDA], cmdclass={"build_ext": Build})

@@ -5,13 +5,13 @@ import importlib
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Set
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 from chvit_kernels.runtime import run_while_tracing
 
 NAMES = (
-    "auto", "torch", "triton", "cuda", "onednn", "cublas",
+    "auto", "torch", "triton", "cuda", "cpu", "onednn", "cublas",
     "cudnn", "cudnn_varlen", "varlen", "flash", "flash3", "flash4", "reference",
 )  # fmt: skip
 
@@ -57,7 +57,6 @@ _scope = _Scope()
 # The rest is shared by all threads, since autograd runs a backward pass on threads of its own.
 _recordings: dict[int, dict[str, set[str]]] = {}
 warm_ups: list[None] = []  # an entry for each open `preferring_capturable`
-untimed: list[None] = []  # and for each open `repeatable_on_cpu`
 backends_of: dict[str, Mapping[str, Backend]] = {}
 
 
@@ -154,27 +153,23 @@ def record(op: str, backend: str) -> None:
         ran.setdefault(op, set()).add(backend)
 
 
-def preferring_capturable() -> AbstractContextManager[None]:
+@contextmanager
+def preferring_capturable() -> Iterator[None]:
     """Let "auto" pass over the backends that a CUDA graph cannot hold, wherever another one can run.
 
     It also times them as a graph will run them, without the cost of their launches. Warm up inside it, so that the
     warm-up runs the very kernels that the capture will.
     """
-    return _counted(warm_ups)
-
-
-def repeatable_on_cpu() -> AbstractContextManager[None]:
-    """Let "auto" choose by the kind of processor and never by a timing, so that every process gives the same bits."""
-    return _counted(untimed)
-
-
-@contextmanager
-def _counted(open_contexts: list[None]) -> Iterator[None]:
-    open_contexts.append(None)
+    warm_ups.append(None)
     try:
         yield
     finally:
-        open_contexts.pop()
+        warm_ups.pop()
+
+
+def repeatable_on_cpu() -> AbstractContextManager[None]:
+    """A context in which every process on one kind of CPU gives the same bits. They do so outside it as well."""
+    return nullcontext()
 
 
 def why_not_capturable(ran: Mapping[str, Set[str]]) -> str | None:

@@ -19,6 +19,7 @@ from chvit_kernels.axial_attention.layout import Axes
 from chvit_kernels.backends import each_asked_for, is_recording
 from chvit_kernels.chain import steps
 from chvit_kernels.chain.choices import HIDDEN, LINEAR, LINEAR_NORM, NORM
+from chvit_kernels.chain.layout import with_bias
 from chvit_kernels.chain.passes import is_too_small
 from chvit_kernels.dispatch import table_of_choices
 from chvit_kernels.op import Op, Results, first_order, is_watched, needs_gradient, needs_the_formula
@@ -43,6 +44,12 @@ class Weights(NamedTuple):
     norm_bias: Any
     next_norm: Any
     next_norm_bias: Any
+
+    @classmethod
+    def of(cls, qkv: tuple[Any, Any], *others: tuple[Any, Any]) -> "Weights":
+        """From the weight and the bias, which may be None, of each layer and then of each norm."""
+        proj, fc1, fc2, norm, next_norm = [with_bias(*pair) if pair[1] is None else pair for pair in others]
+        return cls(qkv[0], proj[0], fc1[0], fc2[0], qkv[1], proj[1], fc1[1], fc2[1], *norm, *next_norm)
 
 
 class Block(NamedTuple):
@@ -133,6 +140,9 @@ class _Shared:
         self.layout, self._asked, self.chosen, self.recycler = layout, asked, chosen, Recycler()
         self.op, self.lengths = (axial_op.OP, layout.lengths) if isinstance(layout, Axes) else (varlen_op.OP, layout)
 
+    def needing(self, factors: Tensor | None) -> Lengths | Axes:
+        return self.lengths.needing(factors) if self.layout is self.lengths else self.layout
+
     def step(self, step: steps.ChainStep, *inputs: Any) -> Any:
         key = step, inputs[0].shape, inputs[1].shape
         if (chosen := self.chosen.get(key)) is None:
@@ -141,7 +151,8 @@ class _Shared:
 
     def attention(self, op: Op, direction: str, args: Sequence[Any], *before: Tensor) -> Any:
         if (chosen := self.chosen.get((op, direction))) is None:
-            chosen = self.chosen[op, direction] = getattr(op.select(self._asked[op.name], *args), direction)
+            backend = op.select(self._asked[op.name], *args, direction=direction)
+            chosen = self.chosen[op, direction] = getattr(backend, direction)
         return chosen(*before, *args)
 
 
@@ -164,7 +175,7 @@ def _add_attention(call: _Call, normed: Tensor, stream: Tensor) -> tuple[Any, ..
     heads = block.heads, width // block.heads
     if first is None:
         packed = shared.step(steps.multiply, normed, weight, bias).view(rows, 3, *heads)
-        out, lse = shared.attention(shared.op, "forward", (packed, shared.layout, block.scale))
+        out, lse = shared.attention(shared.op, "forward", (packed, shared.needing(scale), block.scale))
     else:
         for_q, for_kv = (None, None) if bias is None else (bias[:width], bias[width:])
         q = shared.step(steps.multiply, _take(normed, first), weight[:width], for_q).view(first.shape[0], *heads)
@@ -213,7 +224,7 @@ def _attention_backward(
         return step(steps.multiply, d_rows, part.T, None), d_part, d_bias
 
     if first is None:
-        d_packed = shared.attention(shared.op, "backward", (packed, shared.layout, score_scale), *before)
+        d_packed = shared.attention(shared.op, "backward", (packed, shared.needing(scale), score_scale), *before)
         d_x, d_weight, d_bias = through_layer(d_packed, x, weight)
         return d_x, d_stream, d_weight, d_proj, d_bias, sums
     d_packed, d_q = shared.attention(cls_op.OP, "backward", (packed, q, shared.lengths, score_scale), *before)

@@ -18,14 +18,14 @@ from typing import Any
 
 import torch
 
-from chvit_kernels import graphs, onednn
+from chvit_kernels import graphs
 from chvit_kernels.runtime import capturing, tf32_allowed
 from chvit_kernels.trial import Trial
 
 PACKAGES = ("triton", "flash-attn", "flash-attn-3", "flash-attn-4")
 _RUNS, _CALLS_ON_GPU = 7, 5
 
-# A backend's seconds per forward and backward, or why it was dropped.
+# A backend's seconds per forward and backward, or why it was dropped. Under "<name> forward", that pass's share.
 Verdicts = dict[str, float | str]
 _known: dict[tuple[str, str, torch.device, bool, bool], Verdicts] = {}
 _measuring = threading.Lock()  # The threads of nn.DataParallel would slow each other's launches.
@@ -38,13 +38,13 @@ def choose(
     device: torch.device,
     backends: Mapping[str, Any],
     trial: Callable[[], Trial],
-    margin: float = 1.0,
     for_graph: bool = False,
+    direction: str = "",
 ) -> str | None:
     """The fastest of `backends` that is right, or None if none is. They come in order of preference.
 
-    The first that is right keeps its place unless another is `margin` times as fast. With `for_graph`, they are timed
-    as a CUDA graph runs them. Those verdicts are kept apart, since a launch can cost more than its kernel.
+    With `for_graph`, they are timed as a CUDA graph runs them. Those verdicts are kept apart, since a launch can cost
+    more than its kernel. With a `direction`, only that pass counts, if the trial times the passes apart.
     """
     if len(backends) <= 1 and "torch" in backends:
         return "torch"
@@ -59,12 +59,14 @@ def choose(
             if not crashed:  # A crash may be a passing lack of memory, so the next process tries again.
                 verdicts.update(_publish(_cache_file(*key), verdicts))
     if for_graph and not verdicts:  # A capture can measure nothing, and this one had an ordinary warm-up or none.
-        return choose(op, shape_class, device, backends, trial, margin)
+        return choose(op, shape_class, device, backends, trial, direction=direction)
     seconds: dict[str, float] = {}
     for name in backends:
         verdict = verdicts.get(name, math.inf)
         if not isinstance(verdict, str):
-            seconds[name] = verdict * (margin if seconds else 1)
+            first = verdicts.get(f"{name} forward")
+            apart = {"forward": first, "backward": verdict - first} if isinstance(first, float) else {}
+            seconds[name] = apart.get(direction, verdict)
         elif (op, name) not in _warned:
             _warned.add((op, name))
             warnings.warn(f"chvit dropped the {name} backend of {op} for {shape_class}: {verdict}", stacklevel=2)
@@ -86,6 +88,8 @@ def _measure(
                 error = trial().error(backend)
                 if error <= trial().tolerance:
                     verdicts[name] = _seconds(functools.partial(trial().run, backend), device, for_graph)
+                    if forward := trial().forward:
+                        verdicts[f"{name} forward"] = _seconds(functools.partial(forward, backend), device, for_graph)
                 else:
                     verdicts[name] = f"its relative error is {error:.1e}, over the limit of {trial().tolerance:.0e}"
             except Exception as failure:
@@ -144,7 +148,7 @@ def _software() -> list[str]:
 
 
 def _cache_file(op: str, shape_class: str, device: torch.device, tf32: bool, for_graph: bool) -> Path:
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else onednn.processor()
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     digest = hashlib.sha256(json.dumps([shape_class, hardware, tf32, for_graph, _software()]).encode()).hexdigest()
     return cache_folder() / f"{op}-{digest[:24]}.json"
 

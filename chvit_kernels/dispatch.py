@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from chvit_kernels import chooser
-from chvit_kernels.backends import Backend, BackendError, backends_of, is_recording, record, untimed, warm_ups
+from chvit_kernels.backends import Backend, BackendError, backends_of, is_recording, record, warm_ups
 from chvit_kernels.runtime import capturing, tf32_allowed
 from chvit_kernels.trial import TIMED_BYTES, Trial
 
 _MAX_PLANS = 8
 _MAX_REMEMBERED = 256
-_CPU_MARGIN = 1.25  # Timings on a shared CPU are noisy, so only a clear gain overrules the untimed choice.
 
 dispatchers: list["Dispatcher"] = []
 _tables: dict[Hashable, dict[Any, Any]] = {}
@@ -33,8 +32,10 @@ class Dispatcher:
 
     - `shape_class(*args)` is a text. The inputs of one class share one choice.
     - `sample(maker, *args)` makes up a problem of that class, and `passes(backend, *problem)` gives its results.
+      Where each pass may take its own backend, `forward_pass(backend, *problem)` runs the first alone.
     - `examples(device, dtype)` lists small `args`, one for each kind of input that the op takes.
-    - `on_cpu(*args)` names the backend that "auto" takes on a CPU.
+    - `on_cpu(*args)` names the backend that "auto" takes on a CPU. Nothing is timed there: on a shared processor, one
+      busy moment can reverse a verdict.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Dispatcher:
     examples: Callable[[torch.device, torch.dtype], Sequence[Sequence[Any]]]
     on_cpu: Callable[..., str] = lambda *_: "torch"
     timed_bytes: int = TIMED_BYTES
+    forward_pass: Callable[..., Any] | None = None
     _planned: dict[str, set[Hashable]] = field(default_factory=dict)
     _remembered: dict[Hashable, str] = field(default_factory=dict)
 
@@ -52,14 +54,14 @@ class Dispatcher:
         backends_of[self.name] = self.backends
         dispatchers.append(self)
 
-    def select(self, requested: str, *args: Any) -> Backend:
+    def select(self, requested: str, *args: Any, direction: str = "") -> Backend:
         """`resolve`, recorded. On a GPU, where the host's time counts, it resolves once for each form of call."""
         if args[0].is_cuda:
-            form = _form(requested, args)
+            form = direction, _form(requested, args)
             if (name := self._remembered.get(form)) is None:
                 if len(self._remembered) >= _MAX_REMEMBERED:
                     self.forget()
-                name = self._remembered[form] = self.resolve(requested, *args)
+                name = self._remembered[form] = self.resolve(requested, *args, direction=direction)
         else:
             name = self.resolve(requested, *args)
         record(self.name, name)
@@ -75,10 +77,12 @@ class Dispatcher:
 
     def trial(self, *args: Any, timed_bytes: float | None = None) -> Trial:
         oracle, device, timed_bytes = self.backends["torch"], args[0].device, timed_bytes or self.timed_bytes
-        return Trial.of(self.passes, lambda maker: self.sample(maker, *args), oracle, device, timed_bytes)
+        return Trial.of(
+            self.passes, lambda maker: self.sample(maker, *args), oracle, device, timed_bytes, self.forward_pass
+        )
 
-    def resolve(self, requested: str, *args: Any) -> str:
-        """The backend that runs these arguments, which are real tensors."""
+    def resolve(self, requested: str, *args: Any, direction: str = "") -> str:
+        """The backend that runs these arguments, which are real tensors: in one `direction`, or in both."""
         if requested != "auto":
             if reason := _declines(self.backends[requested], args):
                 raise BackendError(f"{self.name}: the {requested} backend cannot run: {reason}")
@@ -95,19 +99,11 @@ class Dispatcher:
         rounds = [(capturable, True)] * (bool(warm_ups) or capturing()) + [(accepting, False)]
         for candidates, for_graph in rounds:
             problem = self.name, self.shape_class(*args), lead.device
-            if chosen := chooser.choose(*problem, candidates, lambda: self.trial(*args), for_graph=for_graph):
+            if chosen := chooser.choose(*problem, candidates, lambda: self.trial(*args), for_graph, direction):
                 self._planned[chosen] = self._plans_after(chosen, args) or set()
                 return chosen
         listed = "; ".join(f"{name}: {reason or 'failed its check'}" for name, reason in reasons.items())
         raise BackendError(f"{self.name}: no backend can run this input ({listed})")
-
-    def faster_on_cpu(self, shape_class: str, default: str, args: Callable[[], Sequence[Any]]) -> str:
-        """The faster of torch and onednn on arguments like `args()`; `default` where they are close."""
-        if untimed or torch.are_deterministic_algorithms_enabled():
-            return default
-        rivals = {name: self.backends[name] for name in (default, "torch", "onednn")}
-        shape_class, cpu = f"{shape_class}, {torch.get_num_threads()} threads", torch.device("cpu")
-        return chooser.choose(self.name, shape_class, cpu, rivals, lambda: self.trial(*args()), _CPU_MARGIN) or "torch"
 
     def _plans_after(self, name: str, args: Sequence[Any]) -> set[Hashable] | None:
         plans = self.backends[name].plans

@@ -10,7 +10,7 @@ def add_layer_norm(
     x: Tensor,
     residual: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     *,
     eps: float = 1e-6,
     scale: Tensor | None = None,

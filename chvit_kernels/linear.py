@@ -16,7 +16,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: st
 
 
 def linear_add_layer_norm(
-    x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor, norm_weight: Tensor, norm_bias: Tensor,
+    x: Tensor, weight: Tensor, bias: Tensor | None,
+    residual: Tensor, norm_weight: Tensor, norm_bias: Tensor | None,
     *, eps: float = 1e-6, scale: Tensor | None = None, backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`add_layer_norm(linear(x, weight, bias), residual, norm_weight, norm_bias)`, with the norm in the epilogue."""

@@ -5,6 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
+_WORTH_ITS_SETUP = 1 << 24  # multiplications; below this, a product takes well under a millisecond
+
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias` for matrices of one dtype. It is the operator that PyTorch's compiler emits for oneDNN."""
@@ -27,13 +29,15 @@ def declines(x: Tensor, *_: object) -> str | None:
 
 
 @functools.cache
-def processor() -> str:
-    return str(torch.cpu.get_capabilities().get("cpu_name", ""))
-
-
 def expected_to_win() -> bool:
-    """The choice where nothing may be timed: oneDNN on an AMD processor with AVX-512."""
-    return "AMD" in processor() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    """Whether PyTorch multiplies with MKL on an AMD processor with AVX-512."""
+    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    return is_amd and torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def pays(x: Tensor, weight: Tensor) -> bool:
+    """Whether "auto" gives it this product."""
+    return x.shape[0] * weight.numel() >= _WORTH_ITS_SETUP and expected_to_win() and not declines(x)
 
 
 def fast_bfloat16() -> bool:

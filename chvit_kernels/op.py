@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from chvit_kernels import flops
 from chvit_kernels.backends import Backend, BackendError, asked_for, record
 from chvit_kernels.dispatch import Dispatcher
 from chvit_kernels.runtime import run_while_tracing
@@ -86,7 +87,7 @@ class Step:
             return tensors(empty(*flat[:-1]), flat[0])
 
         returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
-        self.run = run
+        self.name, self.run = name, run
         self.declared = torch.library.custom_op(
             f"chvit::{name}",
             lambda *flat: tensors(run(*flat), flat[0]),
@@ -96,7 +97,12 @@ class Step:
         self.declared.register_fake(fake)
 
     def __call__(self, *flat: Any) -> Any:
-        return self.declared(*flat) if is_watched(flat) else self.run(*flat)
+        return self.as_op(*flat) if is_watched(flat) else self.run(*flat)
+
+    def as_op(self, *flat: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            flops.tell_counters(self.name)
+        return self.declared(*flat)
 
 
 @functools.cache
@@ -141,18 +147,19 @@ class Op(Dispatcher):
         statistic: bool = False,
         **dispatch: Any,
     ) -> None:
-        super().__init__(name, passes=self._passes, **dispatch)
+        forward_pass = (lambda backend, d_out, *args: backend.forward(*args)) if statistic else None
+        super().__init__(name, passes=self._passes, forward_pass=forward_pass, **dispatch)
         self._gradients, self._kept = gradients, 2 * statistic
         before = 1 + self._kept  # The backward step's inputs open with `d_out` and the kept results.
 
         def forward(*flat: Any) -> Any:
             args = arguments(*flat[:-1])
-            return self.select(flat[-1], *args).forward(*args)
+            return self.select(flat[-1], *args, direction="forward").forward(*args)
 
         def backward(*flat: Any) -> Any:
             # Every backend gives the same statistic, so this one need not be the one that ran the forward pass.
             args = arguments(*flat[before:-1])
-            return self.select(flat[-1], *args).backward(*flat[:before], *args)
+            return self.select(flat[-1], *args, direction="backward").backward(*flat[:before], *args)
 
         def empty_gradients(*flat: Any) -> Any:
             found = [None if x is None else x.new_empty(x.shape) for x in differentiated(*flat[before:])[:gradients]]
@@ -170,7 +177,7 @@ class Op(Dispatcher):
 
     def __call__(self, *flat: Any) -> Tensor:
         if is_watched(flat):
-            results = self._forward.declared(*flat)
+            results = self._forward.as_op(*flat)
         elif needs_gradient(flat[: self._gradients]):
             return self._function.apply(*flat)
         else:

@@ -37,11 +37,13 @@ class Maker:
 
 class Trial(NamedTuple):
     """`run(backend)` is the work to time. `pairs(backend)` sets the backend's results beside those in float64, as
-    (got, expected). `dtype` is the precision of the arithmetic."""
+    (got, expected). `dtype` is the precision of the arithmetic. `forward(backend)` is the first part of `run`, for an
+    op whose two passes may take different backends."""
 
     run: Callable[[Any], Any]
     pairs: Callable[[Any], Iterable[tuple[Tensor, Tensor]]]
     dtype: torch.dtype
+    forward: Callable[[Any], Any] | None = None
 
     @classmethod
     def of(
@@ -51,6 +53,7 @@ class Trial(NamedTuple):
         oracle: Any,
         device: torch.device,
         timed_bytes: float,
+        forward: Callable[..., Any] | None = None,
     ) -> "Trial":
         """`passes(backend, *sample(maker))` gives a backend's results. `oracle` is the one that runs float64."""
         checked = sample(Maker(device, CHECKED_BYTES))
@@ -63,7 +66,8 @@ class Trial(NamedTuple):
                     yield got, exact
 
         coarsest = max((x.dtype for x in checked if _is_float(x)), key=lambda dtype: torch.finfo(dtype).eps)
-        return cls(lambda backend: passes(backend, *timed()), pairs, coarsest)
+        first = None if forward is None else lambda backend: forward(backend, *timed())
+        return cls(lambda backend: passes(backend, *timed()), pairs, coarsest, first)
 
     def error(self, backend: Any) -> float:
         """The worst relative RMS error among the results; infinite if one is not finite."""

@@ -4,9 +4,10 @@ A program of `attention_dq` owns up to OWN queries and streams the keys; one of 
 streams the queries. Each gradient row has one writer and one order of summation, so there are no atomics and every
 run gives the same bits.
 
-`attention_dq` runs first and leaves two numbers per query for the other: `delta`, the sum of out * d_out, and, in
-float32 only, `renorm`. A float32 log-sum-exp near 1e4 is off by 1e-3, and so is every weight of that row; `renorm` is
-one over the sum of the recomputed weights, which takes that error out.
+`attention_dq` runs first and leaves two numbers per query for the other: `delta`, the sum of out * d_out, and a
+`correction` of its weights. In the half formats that is the log-sum-exp in base 2, which spares the loop a product.
+In float32 it is one over the sum of the recomputed weights: a log-sum-exp near 1e4 is off by 1e-3, and so is every
+weight of that row.
 """
 
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from chvit_kernels.attention.ragged import (
     Streamed,
     at_fitting_height,
     exponent,
+    if_needed,
     load_rows,
     load_step,
     locate,
@@ -36,7 +38,7 @@ class Statistics(NamedTuple):
 
     lse: tl.tensor
     delta: tl.tensor
-    renorm: tl.tensor
+    correction: tl.tensor
 
 
 class OwnQueries(NamedTuple):
@@ -88,34 +90,37 @@ def _dq(
     delta = tl.sum(load_rows(own.out, OWN, D, BLOCK_D).to(tl.float32) * d_out.to(tl.float32), 1)
     tl.store(own.statistics.delta + row, delta, live)
     tile = QueryTile(q, d_out, tl.load(own.statistics.lse + row, live, 0.0) * (1.0 / keys.scale), delta)
+    if q.dtype != tl.float32:
+        tl.store(own.statistics.correction + row, tile.unscaled_lse * keys.scale_log2, live)
     sums = QuerySums(tl.zeros([OWN, BLOCK_D], tl.float32), tl.zeros([OWN], tl.float32))
     sums = stream(_dq_step, sums, tile, keys, keys.length, D, OWN, STEP, TAIL, PRECISION)
     d_q = sums.d_q
     if q.dtype == tl.float32:
         renorm = 1.0 / tl.where(keys.length > 0, sums.row_sum, 1.0)
-        tl.store(own.statistics.renorm + row, renorm, live)
+        tl.store(own.statistics.correction + row, renorm, live)
         d_q *= renorm[:, None]
     store_rows(own.d_q, d_q * keys.scale, D)
 
 
-@triton.jit(do_not_specialize=["B", "T"], do_not_specialize_on_alignment=["cu_ptr"])
+@triton.jit(do_not_specialize=["B", "T"], do_not_specialize_on_alignment=["cu_ptr", "needed_ptr"])
 def attention_dq(
-    qkv_ptr: tl.tensor, qkv_matrix: tl.tensor, cu_ptr: tl.tensor, out_ptr: tl.tensor, d_out_ptr: tl.tensor,
-    lse_ptr: tl.tensor, delta_ptr: tl.tensor, renorm_ptr: tl.tensor, d_qkv_ptr: tl.tensor,
+    qkv_ptr: tl.tensor, qkv_matrix: tl.tensor, cu_ptr: tl.tensor, needed_ptr: tl.tensor,
+    out_ptr: tl.tensor, d_out_ptr: tl.tensor,
+    lse_ptr: tl.tensor, delta_ptr: tl.tensor, correction_ptr: tl.tensor, d_qkv_ptr: tl.tensor,
     d_out_stride: tl.tensor, d_out_head_stride: tl.tensor,
     B: int, T: int, stride: tl.tensor, part_stride: tl.tensor, head_stride: tl.tensor, scale: float,
     H: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr, TAIL: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     head = (tl.program_id(0) % H).to(tl.int64)
-    tile = locate(cu_ptr, tl.program_id(0) // H, B, T, OWN)
+    tile = if_needed(locate(cu_ptr, tl.program_id(0) // H, B, T, OWN), needed_ptr)
     q_ptr, first = qkv_ptr + head * head_stride, head * T + tile.first_row
     own = OwnQueries(
         own_rows(q_ptr, stride, tile),
         own_rows(out_ptr + head * D, H * D, tile),
         own_rows(d_out_ptr + head * d_out_head_stride, d_out_stride, tile),
         own_rows(d_qkv_ptr + head * D, 3 * H * D, tile),
-        Statistics(lse_ptr + first, delta_ptr + first, renorm_ptr + first),
+        Statistics(lse_ptr + first, delta_ptr + first, correction_ptr + first),
     )
     keys = keys_of(tile, q_ptr, stride, part_stride, scale, qkv_matrix, head * D, H * D)
     at_fitting_height(_dq, own, keys, tile.rows, D, BLOCK_D, OWN, STEP, TAIL, PRECISION)
@@ -160,16 +165,17 @@ def _dkv_step(
     q = load_step(queries.q, done, STEP, D, own.k.shape[1], MASKED)
     d_out = load_step(queries.d_out, done, STEP, D, own.k.shape[1], MASKED)
     # A query past the end gets an infinite log-sum-exp, and so weights of 0.
-    unscaled_lse = _per_query(statistics.lse + done, left, float("inf"), STEP, MASKED) * (1.0 / queries.scale)
-    if q.dtype == tl.float32:  # `renorm` holds for scores rounded as in the other kernel, so take the same product.
+    if q.dtype == tl.float32:  # The correction holds for scores rounded as in the other kernel: take the same product.
+        unscaled_lse = _per_query(statistics.lse + done, left, float("inf"), STEP, MASKED) * (1.0 / queries.scale)
         scores = tl.trans(tl.dot(q, tl.trans(own.k), input_precision=PRECISION))
         weights = tl.exp2(exponent(scores, unscaled_lse, scale_log2, q.dtype))
-        weights *= _per_query(statistics.renorm + done, left, 0.0, STEP, MASKED)
+        weights *= _per_query(statistics.correction + done, left, 0.0, STEP, MASKED)
     else:
-        weights = tl.exp2(exponent(tl.dot(own.k, tl.trans(q)), unscaled_lse, scale_log2, q.dtype))
-    d_v = tl.dot(weights.to(q.dtype), d_out, grads.v, input_precision=PRECISION)
+        lse_log2 = _per_query(statistics.correction + done, left, float("inf"), STEP, MASKED)
+        weights = tl.exp2(tl.dot(own.k, tl.trans(q)) * scale_log2 - lse_log2)
     delta = _per_query(statistics.delta + done, left, 0.0, STEP, MASKED)
     d_scores = weights * (tl.dot(own.v, tl.trans(d_out), input_precision=PRECISION) - delta)
+    d_v = tl.dot(weights.to(q.dtype), d_out, grads.v, input_precision=PRECISION)
     return KeyTile(tl.dot(d_scores.to(q.dtype), q, grads.k, input_precision=PRECISION), d_v)
 
 
@@ -186,22 +192,23 @@ def _dkv(
     store_rows(own.d_v, grads.v, D)
 
 
-@triton.jit(do_not_specialize=["B", "T"], do_not_specialize_on_alignment=["cu_ptr"])
+@triton.jit(do_not_specialize=["B", "T"], do_not_specialize_on_alignment=["cu_ptr", "needed_ptr"])
 def attention_dkv(
-    qkv_ptr: tl.tensor, qkv_matrix: tl.tensor, cu_ptr: tl.tensor, d_out_ptr: tl.tensor, d_out_matrix: tl.tensor,
-    lse_ptr: tl.tensor, delta_ptr: tl.tensor, renorm_ptr: tl.tensor, d_qkv_ptr: tl.tensor,
+    qkv_ptr: tl.tensor, qkv_matrix: tl.tensor, cu_ptr: tl.tensor, needed_ptr: tl.tensor,
+    d_out_ptr: tl.tensor, d_out_matrix: tl.tensor,
+    lse_ptr: tl.tensor, delta_ptr: tl.tensor, correction_ptr: tl.tensor, d_qkv_ptr: tl.tensor,
     d_out_stride: tl.tensor, d_out_head_stride: tl.tensor,
     B: int, T: int, stride: tl.tensor, part_stride: tl.tensor, head_stride: tl.tensor, scale: float,
     H: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr, TAIL: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     head = (tl.program_id(0) % H).to(tl.int64)
-    tile = locate(cu_ptr, tl.program_id(0) // H, B, T, OWN)
+    tile = if_needed(locate(cu_ptr, tl.program_id(0) // H, B, T, OWN), needed_ptr)
     q_ptr, first = qkv_ptr + head * head_stride, head * T + tile.sequence_start
     queries = Queries(
         sequence_rows(q_ptr, stride, tile, qkv_matrix, head * D),
         sequence_rows(d_out_ptr + head * d_out_head_stride, d_out_stride, tile, d_out_matrix, head * D),
-        Statistics(lse_ptr + first, delta_ptr + first, renorm_ptr + first),
+        Statistics(lse_ptr + first, delta_ptr + first, correction_ptr + first),
         tile.sequence_length,
         tl.cast(scale, tl.float32),
     )

@@ -17,6 +17,7 @@ from chvit_kernels.attention.ragged import (
     Tile,
     at_fitting_height,
     exponent,
+    if_needed,
     load_rows,
     load_step,
     locate,
@@ -92,15 +93,16 @@ def _attend(
     tl.store(queries.lse_ptr + tl.arange(0, OWN), lse, tl.arange(0, OWN) < queries.q.length)
 
 
-@triton.jit(do_not_specialize=["B", "T"], do_not_specialize_on_alignment=["cu_ptr"])
+@triton.jit(do_not_specialize=["B", "T"], do_not_specialize_on_alignment=["cu_ptr", "needed_ptr"])
 def attention_forward(
-    qkv_ptr: tl.tensor, qkv_matrix: tl.tensor, cu_ptr: tl.tensor, out_ptr: tl.tensor, lse_ptr: tl.tensor,
+    qkv_ptr: tl.tensor, qkv_matrix: tl.tensor, cu_ptr: tl.tensor, needed_ptr: tl.tensor,
+    out_ptr: tl.tensor, lse_ptr: tl.tensor,
     B: int, T: int, stride: tl.tensor, part_stride: tl.tensor, head_stride: tl.tensor, scale: float,
     H: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr,
     OWN: tl.constexpr, STEP: tl.constexpr, TAIL: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     head = (tl.program_id(0) % H).to(tl.int64)
-    tile = locate(cu_ptr, tl.program_id(0) // H, B, T, OWN)
+    tile = if_needed(locate(cu_ptr, tl.program_id(0) // H, B, T, OWN), needed_ptr)
     q_ptr = qkv_ptr + head * head_stride
     keys = keys_of(tile, q_ptr, stride, part_stride, scale, qkv_matrix, head * D, H * D)
     out = own_rows(out_ptr + head * D, H * D, tile)

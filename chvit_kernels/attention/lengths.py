@@ -29,7 +29,10 @@ def check_form(op: str, cu_seqlens: Tensor, host: Tensor | None) -> None:
 
 @dataclass(eq=False)
 class Lengths:
-    """The sequences of one call of `op`, in a tensor of `rows` rows. `host` is a copy of `cu` on the CPU, if any."""
+    """The sequences of one call of `op`, in a tensor of `rows` rows. `host` is a copy of `cu` on the CPU, if any.
+
+    `needed` is dense [rows]. A backend may give zeros for a sequence whose first row has a 0 there.
+    """
 
     op: str
     cu: Tensor
@@ -37,6 +40,7 @@ class Lengths:
     rows: int
     max_seqlen: int
     _edges: tuple[int, ...] | None = None
+    needed: Tensor | None = None
 
     @property
     def count(self) -> int:
@@ -53,6 +57,13 @@ class Lengths:
     @property
     def form(self) -> Hashable:
         return self.count if self.host is None else self.edges, self.rows, self.max_seqlen
+
+    def needing(self, needed: Tensor | None) -> "Lengths":
+        return (
+            self
+            if needed is None
+            else Lengths(self.op, self.cu, self.host, self.rows, self.max_seqlen, self._edges, needed)
+        )
 
     def checked(self) -> "Lengths":
         """Check what can be read without waiting for the device; under the debug switch, wait."""

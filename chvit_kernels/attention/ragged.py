@@ -54,21 +54,28 @@ def edge(cu_ptr: tl.tensor, span: tl.tensor, B: tl.tensor, T: tl.tensor) -> tl.t
 
 @triton.jit
 def locate(cu_ptr: tl.tensor, slot: tl.tensor, B: tl.tensor, T: tl.tensor, BLOCK: tl.constexpr) -> Tile:
-    lane = tl.arange(0, 128)
+    # Scalars only. After a reduction across lanes, the assembler cannot tell that all threads agree, and keeps the
+    # tensor cores' operand descriptors out of the uniform registers for the rest of the kernel.
     span = slot * 0
     candidates = B + 2
-    while candidates > 1:  # A 128-way search: one round for up to 126 sequences, two for 16,382.
-        step = (candidates + 127) // 128
-        probe = span + lane * step
-        begun = (lane * step < candidates) & (edge(cu_ptr, probe, B, T) // BLOCK + probe <= slot)
-        skipped = tl.max(tl.where(begun, lane, 0), 0) * step
-        span += skipped
-        candidates = tl.minimum(step, candidates - skipped)
+    while candidates > 1:
+        half = candidates // 2
+        span += tl.where(edge(cu_ptr, span + half, B, T) // BLOCK + span + half <= slot, half, 0)
+        candidates -= half
     start = edge(cu_ptr, span, B, T)
     end = edge(cu_ptr, span + 1, B, T)
     first = start + (slot - start // BLOCK - span) * BLOCK
     length = tl.where((span >= 1) & (span <= B), end - start, 0)
     return Tile(first.to(tl.int64), tl.minimum(end - first, BLOCK), start.to(tl.int64), length, span - 1)
+
+
+@triton.jit
+def if_needed(tile: Tile, needed_ptr: tl.tensor) -> Tile:
+    """A sequence whose first row holds 0 at `needed_ptr` counts as padding."""
+    length = tile.sequence_length
+    if needed_ptr is not None:
+        length = tl.where(tl.load(needed_ptr + tile.sequence_start, length > 0, 0) != 0, length, 0)
+    return Tile(tile.first_row, tile.rows, tile.sequence_start, length, tile.sequence)
 
 
 @triton.jit

@@ -37,7 +37,7 @@ class _Attention(Launcher):
     def over(self, qkv: Tensor, lengths: Lengths, scale: float, *arguments: Any) -> None:
         rows, count = qkv.shape[0], lengths.count
         grid = ragged.slots(rows, count, self._own) * self._heads, 1, 1
-        self(grid, qkv, self.matrix(qkv), lengths.cu, *arguments, count, rows, *qkv.stride()[:3], scale)
+        self(grid, qkv, self.matrix(qkv), lengths.cu, lengths.needed, *arguments, count, rows, *qkv.stride()[:3], scale)
 
 
 _attentions = tiles.cached(_Attention)
@@ -58,10 +58,9 @@ def forward(qkv: Tensor, lengths: Lengths, scale: float) -> tuple[Tensor, Tensor
 
 def backward(d_out: Tensor, out: Tensor, lse: Tensor, qkv: Tensor, lengths: Lengths, scale: float) -> Tensor:
     d_qkv, delta = fresh(qkv.shape, qkv), workspace("delta", lse.shape, lse)
-    renorm = fresh(lse.shape, lse) if qkv.dtype == torch.float32 else delta
     if qkv.shape[0]:
         qkv, d_out = unit_stride(qkv), unit_stride(d_out)
-        rest = lse, delta, renorm, d_qkv, *d_out.stride()[:2]
+        rest = lse, delta, workspace("correction", lse.shape, lse), d_qkv, *d_out.stride()[:2]
         _attention("attention_dq", qkv, lengths).over(qkv, lengths, scale, out, d_out, *rest)
         for_keys = _attention("attention_dkv", qkv, lengths)
         for_keys.over(qkv, lengths, scale, d_out, for_keys.matrix(d_out), *rest)

@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chvit_kernels import onednn
+from chvit_kernels import cpu, onednn
 from chvit_kernels.backends import Backend, accepts_all, lazy_backend
-from chvit_kernels.chain import torch_backend
+from chvit_kernels.chain import cpu_backend, torch_backend
 from chvit_kernels.chain.torch_backend import Product, onednn_product, product
 from chvit_kernels.dispatch import Dispatcher
 from chvit_kernels.runtime import bucket, triton_declines, wide
 from chvit_kernels.trial import TIMED_LATE_BYTES, Maker
 
 _KERNELS = "chvit_kernels.chain.triton_backend"
-_WORTH_CHOOSING = 1 << 24  # multiplications; below this, a product on a CPU takes well under a millisecond
 _WIDEST_ROW, _WIDEST_FUSED_ROW = 8192, 512
 
 
@@ -29,12 +28,12 @@ def _by_library(forward: Callable[..., Any], backward: Callable[..., Any]) -> di
     }
 
 
-def _on_cpu(x: Tensor, weight: Tensor, *_: Any) -> str:
-    """One choice of library serves all of a CPU's large products."""
-    if x.shape[0] * weight.numel() < _WORTH_CHOOSING or onednn.declines(x):
-        return "torch"
-    default, sizes = "onednn" if onednn.expected_to_win() else "torch", ((512, 384), (1536, 384))
-    return LINEAR.faster_on_cpu(str(x.dtype), default, lambda: (*map(x.new_empty, sizes), None))
+def _library_on_cpu(x: Tensor, weight: Tensor, *_: Any) -> str:
+    return "onednn" if onednn.pays(x, weight) else "torch"
+
+
+def _on_cpu(*args: Any) -> str:
+    return "cpu" if cpu.expected_to_win(*args) else _library_on_cpu(*args)
 
 
 def _product_declines(x: Tensor, weight: Tensor, *rest: Any) -> str | None:
@@ -79,7 +78,7 @@ LINEAR = Dispatcher(
     _sample_linear,
     lambda backend, x, weight, bias, d_y: (backend.forward(x, weight, bias), *backend.backward(d_y, x)),
     lambda device, dtype: [_example_layer(device, dtype)],
-    _on_cpu,
+    _library_on_cpu,
     TIMED_LATE_BYTES,
 )
 
@@ -101,6 +100,7 @@ HIDDEN = Dispatcher(
     "mlp",
     {
         "triton": lazy_backend(_KERNELS, _product_declines, "hidden_"),
+        "cpu": Backend(cpu.declines, cpu_backend.hidden_forward, cpu_backend.hidden_backward),
         **_by_library(torch_backend.hidden_forward, torch_backend.hidden_backward),
     },
     lambda x, weight1, bias1, keep: f"{_product_class(x, weight1)}, {'both passes' if keep else 'forward'}",
@@ -149,13 +149,15 @@ NORM = Dispatcher(
     "add_layer_norm",
     {
         "triton": lazy_backend(_KERNELS, _norm_declines, "norm_"),
+        "cpu": Backend(cpu.declines, cpu_backend.norm_forward, cpu_backend.norm_backward),
         "torch": Backend(accepts_all, torch_backend.norm_forward, torch_backend.norm_backward),
     },
     _norm_class,
     _sample_norm,
     _norm_passes,
     _norm_examples,
-    timed_bytes=TIMED_LATE_BYTES,
+    lambda *args: "cpu" if cpu.expected_to_win(*args) else "torch",
+    TIMED_LATE_BYTES,
 )
 
 # A linear layer with the add and the norm in its epilogue:
@@ -200,6 +202,7 @@ LINEAR_NORM = Dispatcher(
             lambda *args: _triton_for(*args).declines(*args), lambda *args: _triton_for(*args).forward(*args)
         ),
         "cublas": _CUBLAS,
+        "cpu": _then_norm(cpu.declines, cpu_backend.product, "cpu"),
         "torch": _then_norm(accepts_all, product, "torch"),
         "onednn": _then_norm(onednn.declines, onednn_product, "torch"),
     },

@@ -25,6 +25,11 @@ class Links(NamedTuple):
     scale: Any = None
 
 
+def with_bias(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """For the kernels that always add one."""
+    return weight, weight.new_zeros(weight.shape[0]) if bias is None else bias
+
+
 def check_rows(op: str, x: Tensor) -> int:
     """Check `x`, and give its width."""
     check_float(op, "x", x)
@@ -34,26 +39,34 @@ def check_rows(op: str, x: Tensor) -> int:
 
 
 def check_layer(op: str, x: Tensor, inputs: int, weight: Tensor, bias: Tensor | None, number: str = "") -> int:
-    """Check a layer that takes `inputs` values for each row of `x`, and give its outputs. `linear` needs no bias."""
+    """Check a layer that takes `inputs` values for each row of `x`, and give its outputs."""
     weight_name, bias_name = "weight" + number, "bias" + number
     check_float(op, weight_name, weight)
     shape = weight.shape
     if len(shape) != 2 or shape[0] == 0 or shape[1] != inputs:
         raise ValueError(f"{op}: {weight_name} has shape {list(shape)}; it needs [N, {inputs}]")
-    if bias is not None or op != "linear":
-        check_shape(op, bias_name, bias, (shape[0],))  # type: ignore[arg-type]
+    if bias is not None:
+        check_shape(op, bias_name, bias, (shape[0],))
     check_devices(op, **{"x": x, weight_name: weight, bias_name: bias})
     return shape[0]
 
 
 def check_norm(
-    op: str, x: Tensor, width: int, residual: Tensor, weight: Tensor, bias: Tensor, scale: Tensor | None, of: str = ""
+    op: str,
+    x: Tensor,
+    width: int,
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    of: str = "",
 ) -> None:
     """Check the add and the norm of `width` values for each row of `x`. `of` opens the names of weight and bias."""
     rows, weight_name, bias_name = tuple(x.shape)[:-1], of + "weight", of + "bias"
     check_shape(op, "residual", residual, (*rows, width))
     check_shape(op, weight_name, weight, (width,))
-    check_shape(op, bias_name, bias, (width,))
+    if bias is not None:
+        check_shape(op, bias_name, bias, (width,))
     if scale is not None:
         check_shape(op, "scale", scale, rows)
         if scale.requires_grad:

@@ -20,12 +20,13 @@ class Normal(NamedTuple):
 
 @triton.jit
 def _normal(x: tl.tensor, dtype: tl.constexpr) -> Normal:
-    pdf = 0.3989422804014327 * tl.exp2(x * x * -0.7213475204444817)
+    pdf = tl.exp2(x * x * -0.7213475204444817 - 1.3257480647361595)
     if dtype == tl.float32:
         cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-    else:  # Abramowitz and Stegun 26.2.17, within 7.5e-8. It takes fewer instructions than erf, and shares the pdf.
-        t = 1.0 / (1.0 + 0.2316419 * tl.abs(x))
-        tail = pdf * t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+    else:  # A fit of the tail's logarithm, to 2e-7 of the tail. It needs no division, and falls for ever.
+        t = tl.abs(x)
+        high = 0.00785915833 + t * (-0.000710226886 + t * (2.96314556e-05 - t * 6e-07))
+        tail = tl.exp2(-1.0 + t * (-1.15112305 + t * (-0.459031045 + t * (-0.0530569889 + t * high))))
         cdf = tl.where(x > 0, 1.0 - tail, tail)
     return Normal(cdf, pdf)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from chvit_kernels.backends import record
 from chvit_kernels.chain import reference, steps
-from chvit_kernels.chain.layout import Links
+from chvit_kernels.chain.layout import Links, with_bias
 from chvit_kernels.op import Results, first_order, needs_gradient, request
 from chvit_kernels.runtime import autocast_dtype, cast
 
@@ -19,6 +19,7 @@ FEWEST_FUSED_WEIGHTS = 1 << 15  # on a CPU
 def run(op: str, links: Links, backend: str, eps: float = 0.0) -> Any:
     """The output of checked `links`: y, or with a residual the pair of normed and total. `op` is one of `_STEPS`."""
     own, *backends = request((op, *_STEPS), backend, links)
+    links = _with_biases(links)
     dtype, first = autocast_dtype(links.x), links.weight if links.weight1 is None else links.weight1
     if first is not None and (own == "reference" or is_too_small(own, links.x, first)):
         record(op, "torch" if own == "auto" else own)
@@ -36,6 +37,16 @@ def run(op: str, links: Links, backend: str, eps: float = 0.0) -> Any:
     if links.x.dim() != 2:
         outputs = tuple(each.view(*links.x.shape[:-1], each.shape[1]) for each in outputs)
     return outputs[0] if links.residual is None else outputs
+
+
+def _with_biases(links: Links) -> Links:
+    """Only a last layer that no norm follows can do without."""
+    if links.weight1 is not None and links.bias1 is None:
+        links = links._replace(bias1=with_bias(links.weight1, None)[1])
+    if links.residual is not None and (links.bias is None or links.norm_bias is None):
+        bias = None if links.weight is None else with_bias(links.weight, links.bias)[1]
+        links = links._replace(bias=bias, norm_bias=with_bias(links.norm_weight, links.norm_bias)[1])
+    return links
 
 
 def _as_rows(links: Links) -> Links:

@@ -42,7 +42,7 @@ def _forward_of(dispatcher: Dispatcher) -> tuple[Dispatcher, Callable[..., Any]]
 @functools.lru_cache(maxsize=64)
 def _weight_like(units: int, width: int) -> Tensor:
     """A backward step takes the backend of its forward one, whose choice needs only the weight's shape."""
-    return torch.empty(units, width, device="meta")
+    return torch.empty(units, width, dtype=torch.float32, device="meta")
 
 
 def _library(backend: str, x: Tensor, units: int) -> Product:

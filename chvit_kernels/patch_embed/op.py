@@ -22,7 +22,7 @@ def patch_embed(
     images: Tensor,
     planes: Planes,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     channel_embed: Tensor,
     pos_embed: Tensor,
     cls_token: Tensor,
@@ -43,6 +43,9 @@ def patch_embed(
     With `patches`, int32 [K, V], the k-th kept plane gives only those V different patches, in that order. The pixels of
     the others are never read.
     """
+    if bias is None:
+        check_float(_OP, "weight", weight)
+        bias = weight.new_zeros(weight.shape[:1])
     _check(images, planes, weight, bias, channel_embed, pos_embed, cls_token, mean, std)
     if patches is not None:
         _check_patches(patches, planes, pos_embed.shape[-2])

@@ -64,6 +64,22 @@ class Kernel:
             report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         return {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", report)}
 
+    def loops(self):
+        """The opcodes of each innermost loop of the machine code that multiplies on tensor cores."""
+        import triton
+
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            Path(file.name).write_bytes(self.cubin)
+            command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", file.name]
+            code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        loops, end = [], 0
+        for branch in re.finditer(r"BRA.*`\((\.L_x_\d+)\)", code):
+            if end < (start := code.find(f"{branch[1]}:")) < branch.start():
+                opcodes = re.findall(r"\*/\s+(?:@\S+ )?([A-Z]\w+)", code[start : branch.end()])
+                if any("MMA" in opcode for opcode in opcodes):
+                    loops, end = [*loops, opcodes], branch.end()
+        return loops
+
     def blocks_per_sm(self):
         """As many as the registers and the shared memory of one multiprocessor hold."""
         registers = -(-self.resources()["REG"] // 8) * 8

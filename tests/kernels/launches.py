@@ -15,11 +15,14 @@ def with_descriptors(wanted=True):
     """sm_90's tiles for attention and the linear layers, with or without tensor descriptors; None changes nothing."""
     table = tiles.table(90)["tiles"]
     keys = [key for key in table if wanted is not None and key.startswith(("attention", "linear", "mlp"))]
-    return tiles.override({key: table[key] | {"DESCRIPTORS": int(wanted)} for key in keys})
+    changed = {key: table[key] | {"DESCRIPTORS": int(wanted)} for key in keys}
+    if wanted:  # Its cap of 128 registers fits plain loads. Descriptors need a few more, which tuning may grant.
+        changed["mlp_forward/half"]["maxnreg"] = 255
+    return tiles.override(changed)
 
 
 def _lengths(rows, sequences, max_seqlen=1569):
-    return Lengths("", _empty(sequences + 1, dtype=torch.int32), None, rows, max_seqlen)
+    return Lengths("", _empty(sequences + 1, dtype=torch.int32), None, rows, max_seqlen, needed=_empty(rows))
 
 
 def attention(dtype, size, batches=((56_512, 64),), tf32=False, max_seqlen=1569, descriptors=None):

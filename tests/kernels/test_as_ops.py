@@ -50,7 +50,7 @@ def test_opcheck(op, backend):
     inputs = [torch.randn(shape, device=DEVICE, requires_grad=True) for shape in SHAPES[op]]
     edges, planes = layout()
     arguments = {
-        "varlen_attention": (*inputs, edges, None, 4, 0.25),
+        "varlen_attention": (*inputs, edges, None, 4, 0.25, None),
         "axial_attention": (*inputs, planes.cu_seqlens(2), None, edges.new_full((2,), 2), None, 5, 1, 0.25),
         "cls_attention": (*inputs[::-1], edges, None, 0.25),
         "patch_embed": (*inputs, planes.table, None, None, 2, None, True),

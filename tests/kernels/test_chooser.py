@@ -77,6 +77,19 @@ def test_a_failing_backend_is_dropped_with_one_warning(lab, fault, why):
     assert len(caught) == 1
 
 
+def test_each_pass_takes_its_own_fastest_backend(lab):
+    x = torch.arange(1.0, 9.0)
+    costs = ("a", 1.0, 5.0), ("b", 3.0, 2.0), ("c", 2.0, 2.5)
+    backends = {name: (lab.backend(name, first), lab.backend(name, second)) for name, first, second in costs}
+    trial = Trial(
+        lambda both: [one(x) for one in both], lambda both: [(both[0](x), 2 * x)], x.dtype, lambda both: both[0](x)
+    )
+    for _ in range(2):
+        taken = [chooser.choose("op", "", CPU, backends, lambda: trial, False, way) for way in ("forward", "backward")]
+        assert taken == ["a", "b"]
+        lab.restart()
+
+
 def test_when_all_fail_there_is_no_choice(lab):
     with pytest.warns(UserWarning):
         assert lab.choose(a=(1.0, "wrong"), b=(1.0, "crash")) is None
@@ -187,7 +200,7 @@ def test_a_real_op_drops_a_backend_whose_backward_is_wrong(lab, monkeypatch):
 def test_on_a_gpu_each_form_of_call_is_resolved_once(monkeypatch):
     asked, (x, *rest) = [], NORM.examples(CPU, torch.float32)[0]
     monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: True))
-    monkeypatch.setattr(NORM, "resolve", lambda requested, *_: asked.append(requested) or "torch")
+    monkeypatch.setattr(NORM, "resolve", lambda requested, *_, **__: asked.append(requested) or "torch")
     for _ in range(2):
         for requested, lead in ("auto", x), ("auto", x.clone()), ("auto", x.half()), ("auto", x[1:]), ("torch", x):
             NORM.select(requested, lead, *rest)

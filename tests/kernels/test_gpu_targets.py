@@ -6,6 +6,7 @@ takes their whole product, which is twice as slow.
 
 import itertools
 import os
+import re
 
 import pytest
 import torch
@@ -77,6 +78,24 @@ def test_attention_on_short_sequences(arch):
 def test_several_blocks_of_each_attention_kernel_share_an_h100s_multiprocessor():
     forward, dq, dkv = (kernel.blocks_per_sm() for kernel in compiled(launches.attention, 90, BF16, 64))
     assert forward >= 2 and dq >= 3 and dkv >= 2
+
+
+def test_attentions_loops_keep_their_descriptors_in_uniform_registers():
+    for kernel in compiled(launches.attention, 90, BF16, 64):
+        whole_steps, *_ = loops = kernel.loops()
+        assert len(whole_steps) <= 360 and not any("R2UR" in loop for loop in loops), kernel.name
+
+
+def test_the_mlp_divides_nowhere_and_its_epilogue_overlaps_another_blocks_product():
+    for kernel in compiled(launches.linear, 90, BF16, 384)[:2]:
+        assert kernel.blocks_per_sm() >= 2 and not re.search(r"\b(div|rcp)\.", kernel.ptx), kernel.name
+
+
+def test_the_kernels_that_sum_over_rows_fill_an_h100_in_one_wave():
+    table = tiles.table(90)["tiles"]
+    norm, layer = compiled(launches.layer_norm, 90, BF16, 384)[1], compiled(launches.linear, 90, BF16, 384)[3]
+    assert table["layer_norm_backward"]["PROGRAMS"] == 132 * norm.blocks_per_sm()
+    assert table["linear_dweight/half"]["PROGRAMS"] == 132 * layer.blocks_per_sm()
 
 
 @pytest.mark.slow_except(arch=90, dtype=BF16, size=64)

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from chvit_kernels import BackendError, add_layer_norm, chooser, dispatch, use_backend, varlen_attention
+from chvit_kernels import BackendError, add_layer_norm, chooser, cpu, dispatch, use_backend, varlen_attention
 from chvit_kernels.attention.op import OP
 from chvit_kernels.backends import preferring_capturable, recording, why_not_capturable
 
@@ -40,7 +40,8 @@ def test_other_threads_report_to_every_open_recording_and_to_no_closed_one():
     with recording() as outer, recording() as inner:
         thread.start()
         thread.join()
-    assert outer == inner == {"varlen_attention": {"torch"}, "add_layer_norm": {"torch"}}
+    taken = {"cpu" if cpu.expected_to_win(torch.empty(0)) else "torch"}
+    assert outer == inner == {"varlen_attention": taken, "add_layer_norm": taken}
     assert closed == {}
 
 

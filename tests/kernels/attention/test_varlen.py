@@ -124,11 +124,10 @@ def test_logits_spread_over_1e4(dtype):
     check(qkv, cotangent, [70, 9], "triton")
 
 
-@pytest.mark.sanitize
-@backends
-@pytest.mark.parametrize("form", ["odd offset", "sliced", "permuted", "dense axis strided", "expanded"])
-def test_strided_inputs(backend, form):
-    qkv, cotangent = make([20, 7], torch.float16, heads=2)
+STRIDED = ["odd offset", "sliced", "permuted", "dense axis strided", "expanded"]
+
+
+def strided(qkv, cotangent, form):
     if form == "odd offset":
         qkv, cotangent = in_nan(qkv, 1), in_nan(cotangent, 3)
     elif form == "sliced":
@@ -139,7 +138,14 @@ def test_strided_inputs(backend, form):
         qkv = qkv.mT.contiguous().mT
     else:
         qkv, cotangent = qkv[:, :, :1].expand_as(qkv), cotangent.new_ones(()).expand_as(cotangent)
-    check(qkv, cotangent, [20, 7], backend)
+    return qkv, cotangent
+
+
+@pytest.mark.sanitize
+@backends
+@pytest.mark.parametrize("form", STRIDED)
+def test_strided_inputs(backend, form):
+    check(*strided(*make([20, 7], torch.float16, heads=2), form), [20, 7], backend)
 
 
 @backends
@@ -151,6 +157,22 @@ def test_a_nan_stays_in_its_sequence(backend):
     for before, after in zip(clean, passes(attention(lengths, backend), [qkv], [cotangent]), strict=True):
         assert torch.equal(before[:20], after[:20])
         assert torch.equal(before[40:], after[40:])
+
+
+def check_skipping(backend, dtype):
+    lengths, (qkv, cotangent) = [20, 0, 70, 7], make([20, 70, 7], dtype, heads=2, padding=3)
+    needed = in_nan(torch.tensor([1.1] * 20 + [0.0] * 70 + [1.1] * 10))
+    cotangent[20:90] = 0
+    whole = passes(attention(lengths, backend), [qkv], [cotangent])
+    whole[0][20:90] = 0
+    qkv[20:90] = torch.nan  # It is not even read.
+    assert all(map(torch.equal, passes(partial(attention(lengths, backend), needed=needed), [qkv], [cotangent]), whole))
+
+
+@pytest.mark.sanitize
+@dtypes
+def test_a_sequence_that_drop_path_drops_is_skipped(dtype):
+    check_skipping("triton", dtype)
 
 
 @settings(max_examples=8)

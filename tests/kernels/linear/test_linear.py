@@ -120,8 +120,8 @@ def test_bad_input():
         linear(x, weight.T)
     with pytest.raises(ValueError, match=r"bias has shape \[23\]; it needs \[24\]"):
         linear(x, weight, bias[1:])
-    with pytest.raises(TypeError, match="bias is a NoneType"):
-        linear_add_layer_norm(x, weight, None, residual, bias, bias)
+    with pytest.raises(TypeError, match="bias is a float"):
+        linear_add_layer_norm(x, weight, 0.0, residual, bias, bias)
     with pytest.raises(ValueError, match=r"residual has shape \[5, 16\]; it needs \[5, 24\]"):
         linear_add_layer_norm(x, weight, bias, x, bias, bias)
     with pytest.raises(ValueError, match="norm_bias is on meta"):

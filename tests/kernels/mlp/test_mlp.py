@@ -79,6 +79,17 @@ def test_it_is_the_erf_gelu_at_every_value(dtype):
         torch.testing.assert_close(got.double(), exact, rtol=2 * torch.finfo(dtype).eps, atol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_gelu_is_within_one_rounding_at_every_number_of_a_half_format(dtype):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    x, eye = in_nan(values.where(values.isfinite(), 0).view(-1, 16)), in_nan(torch.eye(16, dtype=dtype))
+    hidden, pre = steps.hidden(x, eye, torch.zeros(16, device=DEVICE), True, "triton")
+    slope, _, _ = steps.hidden_backward(torch.ones_like(x), eye, pre, "triton")
+    for got, exact in zip((hidden, slope), passes(F.gelu, [x.double()], [torch.ones_like(x)]), strict=True):
+        torch.testing.assert_close(got.double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-6)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_nan_stays_in_its_row():
     inputs = inputs_for(draw(20, 16, dtype=torch.bfloat16), 32, 16)

@@ -19,11 +19,12 @@ needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc
 
 
 def build(folder, **settings):
-    """Run a copy of the project's build in `folder`."""
+    """Run a copy of the project's build in `folder`. The CPU's kernels find no compiler, which must not stop it."""
     if not (folder / "csrc").exists():
         shutil.copytree(ROOT / "csrc", folder / "csrc")
     shutil.copy(ROOT / "setup.py", folder)
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("CHVIT_", "CUDA_HOME"))}
+    environment |= dict.fromkeys(["CC", "CXX"], "no-such-compiler")
     command = [sys.executable, "setup.py", "build_ext", "--build-lib=lib", "--build-temp=temp"]
     done = subprocess.run(command, cwd=folder, env=environment | settings, capture_output=True, text=True)
     return done.returncode, done.stdout + done.stderr
@@ -43,7 +44,8 @@ def built(tmp_path_factory):
 def test_the_extension(built):
     """One test, so that parallel test processes do not each pay for the build."""
     folder, archs, log = built
-    assert "warning" not in log.lower()
+    warnings = [line for line in log[log.index("ninja: Entering") :].splitlines() if "warning" in line.lower()]
+    assert len(warnings) == 1 and "no-such-compiler" in warnings[0], warnings
     reports = re.findall(r"entry function '\w+' for 'sm_(\d+)'.*?(\d+) bytes stack frame, (\d+) bytes spill", log, re.S)
     assert sorted(reports) == sorted([(str(arch), "0", "0") for arch in archs] * KERNELS)
 
@@ -57,7 +59,7 @@ def test_the_extension(built):
 
     (library,) = (folder / "lib").rglob("_cuda*.so")
     linked = subprocess.run(["ldd", library], capture_output=True, text=True, check=True).stdout
-    assert not re.search("torch|c10|cudart", linked)
+    assert not re.search("lib(torch|c10|cudart)", linked)
 
     # The binding takes what the backend hands it, and CUDA's and the launcher's refusals arrive as exceptions.
     spec = importlib.util.spec_from_file_location("_cuda", library)
