@@ -11,7 +11,7 @@ from torch import Tensor
 
 from chvit.checkpoints import own, vits
 from chvit.errors import InputError, require
-from chvit.models.channelvit.model import ChannelVisionTransformer
+from chvit.models.official_methods import OfficialMethods
 
 # A bare `owner/name` could as well be a mistyped path, which must not be sent anywhere; these cannot be mistaken.
 _HUB_NAME = re.compile(r"hf:(.+)|((?:google/vit|facebook/dino)[\w.-]*)")
@@ -49,7 +49,7 @@ def hub_name(source: str) -> str | None:
     return None if match is None else match[1] or match[2]
 
 
-def from_hub(name: str, overrides: dict[str, Any]) -> ChannelVisionTransformer:
+def from_hub(name: str, overrides: dict[str, Any]) -> OfficialMethods:
     """Download the model, or find it in the Hub's cache."""
     hub = require("huggingface_hub", "hub")
 
@@ -65,12 +65,12 @@ def from_hub(name: str, overrides: dict[str, Any]) -> ChannelVisionTransformer:
     return _convert(name, fetch, overrides)
 
 
-def from_folder(folder: Path, overrides: dict[str, Any]) -> ChannelVisionTransformer:
+def from_folder(folder: Path, overrides: dict[str, Any]) -> OfficialMethods:
     """A folder with config.json and model.safetensors, as `save_pretrained` writes."""
     return _convert(str(folder), folder.joinpath, overrides)
 
 
-def _convert(name: str, fetch: Callable[[str], Path], overrides: dict[str, Any]) -> ChannelVisionTransformer:
+def _convert(name: str, fetch: Callable[[str], Path], overrides: dict[str, Any]) -> OfficialMethods:
     settings = _settings(name, fetch("config.json"))
     path, kind = fetch("model.safetensors"), settings.get("model_type")
     source = {key.removeprefix(f"{kind}."): value.float() for key, value in own.read(path)[0].items()}

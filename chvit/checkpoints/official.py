@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from chvit.checkpoints.own import fill
+from chvit.checkpoints.own import fill, refuse_another_kind
 from chvit.errors import InputError
 from chvit.models.baselines.multivit import MultiViT
 from chvit.models.baselines.vit import VisionTransformer
@@ -132,6 +132,7 @@ def infer_config(state: dict[str, Tensor], source: str) -> dict[str, Any]:
 
 def from_state(stored: Any, path: Path, overrides: dict[str, Any]) -> Saveable:
     """The model of a state dict or a Lightning checkpoint, with the settings of the official factories."""
+    refuse_another_kind(path, overrides)
     state = backbone_state(stored, path)
     config = infer_config(state, str(path))
     if not overrides.keys() & {"hcs", "enable_sample"}:

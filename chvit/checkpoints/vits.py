@@ -1,7 +1,7 @@
 """A ChannelViT from an ordinary ViT, as DINO, DINOv2 and timm store it: a state dict, or a training checkpoint.
 
 The patch filter is the sum of the source's over its colours, and the channel embeddings start from zero. So one channel
-gives what the source gives with that plane in all its colours.
+gives what the source gives with that plane in all its colours. With `model="vit"`, it stays the ViT that it is.
 """
 
 import math
@@ -14,10 +14,13 @@ from torch import Tensor
 
 from chvit.checkpoints import official, own
 from chvit.errors import InputError
+from chvit.models.baselines.vit import VisionTransformer
 from chvit.models.channelvit.model import ChannelVisionTransformer
+from chvit.models.official_methods import OfficialMethods
 from chvit.models.saving import Saveable
 from chvit.models.transformer import check_sizes
 
+_KINDS: dict[str, type[OfficialMethods]] = {"channelvit": ChannelVisionTransformer, "vit": VisionTransformer}
 _NESTS = "teacher", "student", "model"  # The teacher is the one to use.
 _OF_DINOV2 = {"mask_token", "register_tokens", "reg_token"}
 
@@ -47,13 +50,13 @@ def _only_converts(state: dict[str, Tensor], overrides: dict[str, Any]) -> bool:
     colours = state["patch_embed.proj.weight"].shape[1]
     channels = overrides.get("in_chans", len(overrides.get("channel_names") or ()) or colours)
     scaled = any(key.endswith("ls1.gamma") for key in state) and "layer_scale" not in overrides
-    asked = channels != colours or bool(overrides.keys() & {"attention", "resampling"})
+    asked = channels != colours or bool(overrides.keys() & {"attention", "resampling", "model"})
     return scaled or asked or bool(state.keys() & _OF_DINOV2)
 
 
 def convert(
     source: dict[str, Tensor], settings: dict[str, Any], path: Path, overrides: dict[str, Any]
-) -> ChannelVisionTransformer:
+) -> OfficialMethods:
     """Register tokens become memory tokens, and the position table is resampled as the source's own code does."""
     if any(".mlp.w12." in key for key in source):
         raise InputError(f"{path} has an MLP that ChannelViT lacks; it needs a model with the plain GELU one")
@@ -76,20 +79,26 @@ def convert(
 
 def from_vit(
     source: dict[str, Tensor], settings: dict[str, Any], name: str, path: Path, overrides: dict[str, Any]
-) -> ChannelVisionTransformer:
+) -> OfficialMethods:
     """`source` has the names of chvit's ViT. `settings` are the model's keywords that its shapes do not tell."""
     state, weight = {key: value.float() for key, value in source.items()}, source["patch_embed.proj.weight"]
     channels = overrides.get("in_chans", len(overrides.get("channel_names") or ()) or weight.shape[1])
     check_sizes(1, 1, in_chans=channels)
-    state["patch_embed.proj.weight"] = weight.float().sum(1)[:, None, None]
-    state["patch_embed.channel_embed"] = torch.zeros(1, len(weight), channels, 1, 1)
+    overrides = dict(overrides)
+    if (kind := overrides.pop("model", "channelvit")) not in _KINDS:
+        raise InputError(f"model is {kind!r}; it needs 'channelvit' or 'vit'")
+    if kind == "channelvit":
+        state["patch_embed.proj.weight"] = weight.float().sum(1)[:, None, None]
+        state["patch_embed.channel_embed"] = torch.zeros(1, len(weight), channels, 1, 1)
+    elif channels != weight.shape[1]:
+        raise InputError(f"as a ViT, {name} has {weight.shape[1]} channels; chvit.with_channels gives it others")
     config = official.infer_config(state, name) | {"layer_scale": 1.0 if "blocks.0.ls1.gamma" in state else None}
     for fixed in "img_size", "patch_size":
         if overrides.get(fixed, config[fixed]) != config[fixed]:
             raise InputError(f"{name} has {fixed}={config[fixed]}; leave it out. Images may still be of any size")
     settings = {"resampling": "size"} | settings | overrides
     with torch.random.fork_rng([]):
-        model = ChannelVisionTransformer.from_config(official.with_heads(config | settings, name))
+        model = _KINDS[kind].from_config(official.with_heads(config | settings, name))
     if model.config["num_classes"] != config["num_classes"]:  # A head of another size starts afresh.
         state = {key: value for key, value in state.items() if not key.startswith("head.")}
         state |= model.head.state_dict(prefix="head.")

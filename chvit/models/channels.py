@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from chvit.errors import InputError
 from chvit.models import classifiers
 from chvit.models.base import Backbone
-from chvit.models.saving import shapes_only
+from chvit.models.saving import other_settings, shapes_only
 
 Sources = Sequence[int | None]  # for each new channel, the old one that it starts from, or None for their mean
 
@@ -57,6 +57,10 @@ def remap(model: Backbone, names: Sequence[str], sources: Sources, pixels: Mappi
             config[key] = pick_numbers(config[key], sources, {i: pair[column] for i, pair in (pixels or {}).items()})
     with torch.random.fork_rng([]):
         edited = type(model).from_config(config)
+    if fault := other_settings(model, edited):
+        raise InputError(
+            f"the model cannot be built again with other channels ({fault}); edit its state_dict() instead"
+        )
     edited.load_state_dict(state, assign=True)
     for name, parameter in edited.named_parameters():
         if model.reads != "branches":

@@ -1,4 +1,4 @@
-"""What ChannelViT and ViT offer beside `forward`: the official methods, and the patch tokens."""
+"""What ChannelViT and ViT offer beside `forward`: the official methods."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from chvit.errors import InputError
 from chvit.models.layers.calls import Call, ExtraTokens, Images
 from chvit.models.layers.encoder import Encoder
-from chvit.models.layers.readout import GatedPool, PatchTokens
+from chvit.models.layers.readout import GatedPool
 from chvit.models.layers.sequences import Packed, join, pack
 from chvit.models.transformer import Settings, Transformer
 from chvit_kernels.runtime import cast, wide
@@ -22,7 +22,6 @@ class OfficialMethods(Transformer):
     A sequence opens with `num_extra_tokens` rows: CLS, then the `memory_tokens` rows of `memory`.
     """
 
-    has_patch_tokens = True
     patch_embed: Any
     cls_token: nn.Parameter
     pos_embed: nn.Parameter
@@ -31,10 +30,6 @@ class OfficialMethods(Transformer):
 
     def embed_packed(self, call: Call) -> tuple[Tensor, Packed]:
         """The tokens [T, D] of a planned call, and their sequences."""
-        raise NotImplementedError
-
-    def _places(self, call: Call, sequences: Packed, length: int) -> tuple[Tensor, ...]:
-        """For each plane of `length` tokens: its first row, then the last three fields of `PatchTokens`."""
         raise NotImplementedError
 
     def encode_packed(self, tokens: Tensor, sequences: Packed, drop_path: Tensor | None = None) -> Tensor:
@@ -52,31 +47,14 @@ class OfficialMethods(Transformer):
         """Any call form as packed tokens. As officially, a user's own `prepare_tokens` takes effect."""
         if not self._is_overridden("prepare_tokens"):
             return self.embed_packed(self._planned(x, extra_tokens, **selection))
+        if getattr(self, "attention", None) == "isolated":
+            raise InputError(
+                "prepare_tokens was overridden, so the model cannot tell which image a plane is from; run the blocks "
+                'yourself, or use attention="full"'
+            )
         given = {name: value for name, value in selection.items() if value is not None}
         tokens = self.prepare_tokens(x, *([] if extra_tokens is None else [extra_tokens]), **given)
         return pack(tokens) if isinstance(tokens, Tensor) else join([pack(one[None]) for one in tokens])
-
-    def forward_tokens(
-        self, x: Images, extra_tokens: ExtraTokens = None, *, drop_path: Tensor | None = None, **selection: Any
-    ) -> PatchTokens:
-        """`forward`, with the final normed patch tokens of each kept plane. The images need one grid of patches."""
-        if self._is_overridden("prepare_tokens"):
-            raise InputError(
-                "prepare_tokens was overridden, so the model cannot tell which plane a token is from; use "
-                "get_intermediate_layers"
-            )
-        call = self._planned(x, extra_tokens, **selection)
-        (down, across), chosen = self._one_grid(x), getattr(call.parts[0][1], "chosen", None)
-        tokens, sequences = self.embed_packed(call)
-        rows = self.blocks(tokens, sequences, self.norm, drop_path=drop_path)
-        length = down * across if chosen is None else chosen.shape[1]
-        return PatchTokens.read(self._read(rows, sequences), rows, length, *self._places(call, sequences, length))
-
-    def feature_map(self, x: Images, extra_tokens: ExtraTokens = None, **keywords: Any) -> Tensor:
-        """The final patch tokens on their grid, averaged over each image's kept channels: [B, D, H // P, W // P]."""
-        if keywords.get("patches") is not None or getattr(keywords.get("plan"), "chosen", None) is not None:
-            raise InputError("a feature map needs every patch; leave out patches, or use forward_tokens")
-        return self.forward_tokens(x, extra_tokens, **keywords).mean_over_channels().mT.unflatten(2, self._one_grid(x))
 
     def last_cls_tokens(self, x: Images, blocks: int, **selection: Any) -> Tensor:
         """The normed CLS tokens after the last `blocks` blocks, side by side and the last one last."""
@@ -177,15 +155,3 @@ class OfficialMethods(Transformer):
 
     def _is_overridden(self, method: str) -> bool:
         return method in self.__dict__ or not getattr(type(self), method).__module__.startswith("chvit.")
-
-    def _one_grid(self, x: Images) -> tuple[int, int]:
-        """The grid of patches that all images of a parsed call share. An empty list has one patch, as when parsed."""
-        size, parts = self.patch_size, [x] if isinstance(x, Tensor) else x
-        grids = [(part.shape[-2] // size, part.shape[-1] // size) for part in parts] or [(1, 1)]
-        for grid in grids[1:]:
-            if grid != grids[0]:
-                raise InputError(
-                    f"x has images of {grids[0][0]} x {grids[0][1]} and of {grid[0]} x {grid[1]} patches; patch tokens "
-                    "need one size, so make a call for each"
-                )
-        return grids[0]

@@ -47,6 +47,8 @@ def test_dinov2_small_matches_its_source():
     for size in (224, 224), (70, 112):
         x = torch.randn(1, 1, *size)
         torch.testing.assert_close(model(x, channels=["ER"]), source(grey(x)).pooler_output, rtol=0, atol=1e-4)
+    x = torch.randn(1, 3, 70, 112)
+    torch.testing.assert_close(chvit.load(f"hf:{name}", model="vit")(x), source(x).pooler_output, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("size", [(28, 28), (14, 14), (28, 49), (14, 56)])
@@ -63,6 +65,23 @@ def test_one_channel_gives_what_the_source_gives(tmp_path, kind, settings, size)
     if kind == "vit":
         logits = source(grey(x), interpolate_pos_encoding=True).logits
         torch.testing.assert_close(model.head(model(x, channels=[0])), logits, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [(28, 28), (14, 56)])
+@pytest.mark.parametrize("kind", ["vit", "dinov2", "registers"])
+def test_as_a_vit_it_equals_its_source_on_rgb(tmp_path, kind, size):
+    source, x = write(tmp_path, kind), torch.randn(2, 3, *size)
+    chvit.load(tmp_path, model="vit").save(tmp_path / "own.safetensors")
+    expected = source.base_model(x, interpolate_pos_encoding=True).last_hidden_state
+    (tokens,) = chvit.load(tmp_path / "own.safetensors").get_intermediate_layers(x)
+    torch.testing.assert_close(tokens, expected, rtol=0, atol=1e-5)
+    for source, keywords, message in [
+        (tmp_path, {"model": "vit", "in_chans": 5}, "with_channels gives it others"),
+        (tmp_path, {"model": "swin"}, "'channelvit' or 'vit'"),
+        (tmp_path / "own.safetensors", {"model": "vit"}, "holds its own kind"),
+    ]:
+        with pytest.raises(chvit.InputError, match=message):
+            chvit.load(source, **keywords)
 
 
 def test_keywords(tmp_path):

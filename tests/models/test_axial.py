@@ -52,8 +52,9 @@ def test_ragged_and_padded_batches(keywords, chosen):
 
 
 @pytest.mark.kernel
-def test_the_kernels_train_it():
-    model = build(attention="axial", memory_tokens=1).float().to(DEVICE)
+@pytest.mark.parametrize("attention", ["axial", "isolated"])
+def test_the_kernels_train_it(attention):
+    model = build(attention=attention, memory_tokens=1).float().to(DEVICE)
     results = []
     for backend in "triton", "reference":
         with use_backend(backend):
@@ -125,7 +126,7 @@ def replaced_attention(model):
         (lambda m: m.blocks[0].attn(m.prepare_tokens(X)), "without their planes"),
         (replaced_attention, "would attend to every token"),
         (lambda _: build(attention="axial", attn_drop_rate=0.1), "no attention dropout"),
-        (lambda _: build(attention="linear"), "it needs 'full' or 'axial'"),
+        (lambda _: build(attention="linear"), "it needs 'full', 'axial' or 'isolated'"),
     ],
 )
 def test_what_it_cannot_do_is_an_error(call, message):

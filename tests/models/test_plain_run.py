@@ -129,7 +129,7 @@ def test_the_default_model_is_one_run():
         (lambda model: model.blocks[2].compile(backend="eager"), 1),
         (lambda model: model.norm.register_forward_hook(lambda *_: None), 3),
         (lambda model: setattr(model.blocks[1].attn.attn_drop, "p", 0.5), 1),
-        (lambda model: setattr(model.blocks[1].mlp.fc2, "bias", None), 0),
+        (lambda model: setattr(model.blocks[1].mlp.fc2, "bias", None), 4),
         (lambda model: setattr(model.blocks[1].attn, "num_heads", 4), 0),
         (lambda model: setattr(model, "grad_checkpointing", True), 0),
     ],

@@ -9,7 +9,7 @@ from chvit.models.layers import positions
 from chvit.models.layers.calls import Call, ExtraTokens, Images
 from chvit.models.layers.intake import Sampler, rescale
 from chvit.models.layers.sequences import Packed, join, pack
-from chvit.models.official_methods import OfficialMethods
+from chvit.models.token_methods import TokenMethods
 from chvit.models.transformer import Settings, takes_settings
 from chvit.sampling import sample_channels
 
@@ -28,13 +28,21 @@ class PatchEmbed(Sampler):
         return self.proj(x).flatten(2).mT
 
 
-class VisionTransformer(OfficialMethods):
+class VisionTransformer(TokenMethods):
     """A drop-in for the official baseline, with the call forms of ChannelViT."""
 
     @takes_settings
-    def __init__(self, *official: Any, memory_tokens: int = 0, gated_pool: bool = False, **keywords: Any) -> None:
+    def __init__(
+        self,
+        *official: Any,
+        memory_tokens: int = 0,
+        gated_pool: bool = False,
+        resampling: str | None = None,
+        **keywords: Any,
+    ) -> None:
         settings = Settings(*official, **keywords)
-        super().__init__(settings, memory_tokens=memory_tokens, gated_pool=gated_pool)
+        super().__init__(settings, memory_tokens=memory_tokens, gated_pool=gated_pool, resampling=resampling)
+        self.resampling = positions.checked_way(resampling)
         self.patch_embed = PatchEmbed(self.img_size, self.patch_size, self.in_chans, self.embed_dim)
         self.cls_token, self.pos_embed = settings.table(1), settings.table(1 + self.patch_embed.num_patches)
         self.pos_drop, self.blocks = nn.Dropout(settings.drop_rate), settings.encoder()
@@ -43,9 +51,17 @@ class VisionTransformer(OfficialMethods):
         self.head, self.hcs = settings.head(), settings.hcs
 
     def forward(
-        self, x: Images, extra_tokens: ExtraTokens = None, *, drop_path: Tensor | None = None, **selection: Any
-    ) -> Tensor:
+        self,
+        x: Images,
+        extra_tokens: ExtraTokens = None,
+        *,
+        drop_path: Tensor | None = None,
+        output: str = "features",
+        **selection: Any,
+    ) -> Any:
         """The normed CLS token of each image: [B, D]. As officially, `head` is not applied."""
+        if output != "features":
+            return self._other_output(output, x, extra_tokens, drop_path=drop_path, **selection)
         return self.encode_packed(*self.packed_tokens(x, extra_tokens, **selection), drop_path)
 
     def embed_packed(self, call: Call) -> tuple[Tensor, Packed]:
@@ -74,5 +90,8 @@ class VisionTransformer(OfficialMethods):
         stored = height == width and rows * cols == table.shape[0] - 1
         if stored and not self.memory_tokens:
             return table
-        grid = table[1:] if stored else positions.resample(table[1:], rows, cols)
+        if self.resampling is not None:
+            grid = positions.as_its_source(table[1:], rows, cols, self.resampling)
+        else:
+            grid = table[1:] if stored else positions.resample(table[1:], rows, cols)
         return torch.cat([self._extra_positions(table[:1]), grid])

@@ -92,7 +92,7 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
             )
         planes, rest = Planes(plan.table, plan.starts), (self.embeddings(), positions, extras)
         keywords: dict[str, Any] = {"mean": mean, "std": std, "patches": plan.chosen}
-        if self.untied or not is_plain(self.proj, nn.Conv3d) or self.proj.bias is None:
+        if self.untied or not is_plain(self.proj, nn.Conv3d):
             return embed_with(self._project, x, planes, *rest, **keywords, patch_size=self.patch_size)
         return patch_embed(x, planes, self.proj.weight.flatten(0, 2), self.proj.bias, *rest, **keywords)
 

@@ -29,7 +29,7 @@ class Patches(NamedTuple):
     def first(self, rows: Tensor) -> Tensor:
         return rows[:: self.tokens]
 
-    def attend(self, qkv: Tensor, scale: float, dropout: float) -> Tensor:
+    def attend(self, qkv: Tensor, scale: float, dropout: float, needed: Tensor | None = None) -> Tensor:
         if dropout == 0:
             return scale_attention(self._by_patch(qkv), scale=scale).flatten(0, 1)
         q, k, v = self._by_patch(qkv).transpose(1, 3).unbind(2)

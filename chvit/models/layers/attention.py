@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from chvit.errors import InputError
-from chvit.models.layers.fusing import call_linear, fusable, is_plain
+from chvit.models.layers.fusing import call_linear, fusable, is_changed
 from chvit.models.layers.sequences import Packed, Sequences
 from chvit_kernels.linear import linear
 
@@ -53,19 +53,20 @@ class Attention(nn.Module):
         """[T, D] -> [T, D], or [B, D] for the first row of each sequence."""
         return self.proj_drop(call_linear(self.proj, self.attend(x, sequences, first_only)))
 
-    def attend(self, x: Tensor, sequences: Sequences, first_only: bool) -> Tensor:
-        """As `packed`, before the projection."""
+    def attend(self, x: Tensor, sequences: Sequences, first_only: bool, needed: Tensor | None = None) -> Tensor:
+        """As `packed`, before the projection. `needed` holds the drop-path factors of the result's rows."""
         if self.axial and not _is_axial(sequences):
             raise InputError(_NEEDS_PLANES)
         heads, dim = (self.num_heads, x.shape[1] // self.num_heads), x.shape[1]
         dropout = getattr(self.attn_drop, "p", 0.0) if self.attn_drop.training else 0.0
-        if first_only and dropout == 0 and fusable(self.qkv, nn.Linear, needs_bias=False):
+        if first_only and dropout == 0 and fusable(self.qkv, nn.Linear):
             q_weight, kv_weight = self.qkv.weight.split([dim, 2 * dim])
             q_bias, kv_bias = (None, None) if self.qkv.bias is None else self.qkv.bias.split([dim, 2 * dim])
             q = linear(sequences.first(x), q_weight, q_bias).unflatten(1, heads)
             out = sequences.attend_first(q, linear(x, kv_weight, kv_bias).unflatten(1, (2, *heads)), self.scale)
             return out.flatten(1)
-        out = sequences.attend(call_linear(self.qkv, x).unflatten(1, (3, *heads)), self.scale, dropout).flatten(1)
+        qkv = call_linear(self.qkv, x).unflatten(1, (3, *heads))
+        out = sequences.attend(qkv, self.scale, dropout, None if first_only else needed).flatten(1)
         return sequences.first(out) if first_only else out
 
     def _with_maps(self, qkv: Tensor, sees: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -87,7 +88,7 @@ def call_attention(attn: Any, x: Tensor, sequences: Sequences, first_only: bool)
     """
     ours = next((part for part in attn.modules() if isinstance(part, Attention)), None)  # It may be wrapped.
     if ours is not None and type(ours).forward is Attention.forward and not ours._forward_hooks:
-        unwatched = is_plain(ours.attn_drop, nn.Dropout) or is_plain(ours.attn_drop, nn.Identity)
+        unwatched = type(ours.attn_drop) in (nn.Dropout, nn.Identity) and not is_changed(ours.attn_drop)
         if unwatched and "forward" not in ours.__dict__:
             return attn(x, sequences=sequences, first_only=first_only)
     if not _is_axial(sequences):

@@ -13,13 +13,15 @@ from torch.utils.checkpoint import checkpoint
 
 from chvit.errors import InputError
 from chvit.models.layers.block import Block, Mlp, NextNorm, draw_drop_path
-from chvit.models.layers.fusing import add_norm, first_weight, fusable, idle, is_plain
+from chvit.models.layers.fusing import add_norm, first_weight, fusable, is_plain
 from chvit.models.layers.plain_run import plain_run
 from chvit.models.layers.sequences import Packed, Sequences
 from chvit_kernels import blocks as kernels
 from chvit_kernels import use_backend
 from chvit_kernels.backends import current_backend
 from chvit_kernels.runtime import autocast_dtype
+
+_NO_DROP_PATH = nn.Identity()
 
 
 def init_linear(module: nn.Module) -> None:
@@ -30,11 +32,22 @@ def init_linear(module: nn.Module) -> None:
             nn.init.zeros_(module.bias)
 
 
-def _may_fuse(block: Any, following: Any) -> bool:
-    """Whether `block` may apply the first norm of `following`. Hooks rule it out, and so FSDP, which shards by them."""
+def _next_norm(block: Any, following: Any, scale: Tensor | None) -> NextNorm | None:
+    """If `block` may apply the first norm of `following`. Hooks rule it out, and so FSDP, which shards by them."""
     if not (is_plain(block, Block) and is_plain(following, Block) and fusable(following.norm1, nn.LayerNorm)):
-        return False
-    return is_plain(block.mlp, Mlp) and block.mlp.for_kernel() is not None and idle(block.ls2)
+        return None
+    parameters = block.mlp.for_kernel(block.ls2) if is_plain(block.mlp, Mlp) else None
+    return None if parameters is None else NextNorm(following.norm1, scale, parameters)
+
+
+def _drop_path_of(block: nn.Module) -> Any:
+    """The block may lie inside a wrapper."""
+    own = block._modules.get("drop_path")
+    return (
+        own
+        if own is not None
+        else next((part.drop_path for part in block.modules() if isinstance(part, Block)), _NO_DROP_PATH)
+    )
 
 
 class Carry(NamedTuple):
@@ -81,9 +94,9 @@ class Encoder(nn.ModuleList):
 
     def drop_path_rates(self) -> list[float]:
         """The rates in force, for each block's attention and MLP in turn; none where all are 0."""
-        paths = [getattr(block, "drop_path", self) for block in self]
+        paths = [_drop_path_of(block) for block in self]
         for path in paths:
-            if path is not self and path.training and not (hasattr(path, "drop_prob") or type(path) is nn.Identity):
+            if path.training and not (hasattr(path, "drop_prob") or type(path) is nn.Identity):
                 raise InputError(f"drop_path is a {type(path).__name__}; use nn.Identity, or a module with a drop_prob")
         rates = [(getattr(path, "drop_prob", None) or 0.0) if path.training else 0.0 for path in paths]
         return [rate for rate in rates for _ in range(2)] if any(rates) else []
@@ -133,13 +146,12 @@ class Encoder(nn.ModuleList):
             if factors is not None:
                 own = factors[2 * index : 2 * index + 2]
                 for_attention, for_mlp = sequences.first(own.T).T.contiguous() if trim else own
-            fuses = not is_read and _may_fuse(block, blocks[index + 1])
+            next_norm = None if is_read else _next_norm(block, blocks[index + 1], for_mlp)
             stream, other = self._run(
                 block, carry.stream, sequences=sequences, branch=carry.branch, normed=carry.normed,
-                scales=(carry.scale, for_attention), first_only=trim,
-                next_norm=NextNorm(blocks[index + 1].norm1, for_mlp) if fuses else None,
+                scales=(carry.scale, for_attention), first_only=trim, next_norm=next_norm,
             )  # fmt: skip
-            carry = Carry(stream, normed=other) if fuses else Carry(stream, other, for_mlp)
+            carry = Carry(stream, other, for_mlp) if next_norm is None else Carry(stream, normed=other)
             if is_read:
                 outputs.append((carry.first(sequences) if first_only and not trim else carry).finish(norm))
         return outputs

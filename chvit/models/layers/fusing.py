@@ -1,13 +1,16 @@
 """When a kernel may stand in for a layer, and when the layer itself has to be called."""
 
-from typing import TypeGuard, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
+import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as registry
 
-from chvit_kernels import add_layer_norm
-from chvit_kernels.linear import linear
+from chvit_kernels import add_layer_norm, linear
+from chvit_kernels.runtime import autocast_dtype
 
 Module = TypeVar("Module", bound=nn.Module)
+Layer = tuple[Tensor, Tensor | None]  # a weight and a bias
 
 
 def first_weight(module: nn.Module, otherwise: Tensor | None = None) -> Tensor:
@@ -31,21 +34,53 @@ def add_norm(norm: nn.Module, branch: Tensor | None, stream: Tensor, scale: Tens
     return norm(stream.to(first_weight(norm, stream).dtype)), stream
 
 
+def is_changed(module: nn.Module, harmless: str = "") -> bool:
+    """Whether it has a hook or a `forward` of its own. Forward hooks with the name `harmless` do not count."""
+    hooks: Any = module._forward_hooks
+    hooks = hooks and any([getattr(hook, "__name__", None) != harmless for hook in hooks.values()])
+    hooks = hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or "forward" in module.__dict__
+
+
+def is_watched(module: nn.Module, harmless: str = "") -> bool:
+    """Whether it has to be called: it `is_changed`, or a global hook sees every module."""
+    return bool(
+        registry._global_forward_hooks or registry._global_forward_pre_hooks
+        or registry._global_backward_hooks or registry._global_backward_pre_hooks
+        or is_changed(module, harmless)
+    )  # fmt: skip
+
+
 def is_plain(module: nn.Module, kind: type[Module]) -> TypeGuard[Module]:
     """Whether a kernel may stand in for `module`. One with a hook, an adapter or its own `forward` gets called."""
-    if type(module) is not kind:
-        return False
-    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return not hooked and "forward" not in module.__dict__
+    return type(module) is kind and not is_watched(module)
 
 
-def fusable(layer: nn.Module, kind: type[Module], needs_bias: bool = True) -> TypeGuard[Module]:
+def weight_and_bias(layer: Any) -> Any:
+    """From the layer's own table, which is ten times as quick as its attributes."""
+    table = layer._parameters
+    try:
+        return table["weight"], table["bias"]
+    except KeyError:  # A replica of nn.DataParallel holds them as plain attributes.
+        return layer.weight, layer.bias
+
+
+def fusable(layer: nn.Module, kind: type[Module]) -> TypeGuard[Module]:
     """Whether a kernel may read the parameters of a Linear or LayerNorm. Quantised ones are tensor subclasses."""
-    return (
-        is_plain(layer, kind)
-        and type(layer.weight) in (nn.Parameter, Tensor)
-        and (layer.bias is not None or not needs_bias)
-    )
+    return is_plain(layer, kind) and type(weight_and_bias(layer)[0]) in (nn.Parameter, Tensor)
+
+
+def folded(layer: Any, gamma: Tensor | None) -> Layer | None:
+    """The weight and the bias of a Linear whose outputs a LayerScale multiplies by `gamma`, if there is one.
+
+    None in float16, where a small scale would take the weights below the normal numbers.
+    """
+    weight, bias = weight_and_bias(layer)
+    if gamma is None:
+        return weight, bias
+    if autocast_dtype(weight) == torch.float16:
+        return None
+    return weight * gamma.unsqueeze(1), None if bias is None else bias * gamma
 
 
 def idle(*modules: nn.Module) -> bool:
@@ -57,4 +92,4 @@ def idle(*modules: nn.Module) -> bool:
 
 
 def call_linear(layer: nn.Module, x: Tensor) -> Tensor:
-    return linear(x, layer.weight, layer.bias) if fusable(layer, nn.Linear, needs_bias=False) else layer(x)
+    return linear(x, layer.weight, layer.bias) if fusable(layer, nn.Linear) else layer(x)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from chvit.errors import InputError
 from chvit.models.layers.calls import Selection
+from chvit.models.layers.fusing import first_weight
 from chvit_kernels.patch_embed.op import RAW_DTYPES
 from chvit_kernels.runtime import to_device
 
@@ -37,11 +38,24 @@ class Sampler(nn.Module):
 class Normaliser(nn.Module):
     """A module that may hold a mean and a standard deviation per channel, for raw pixels."""
 
+    statistics_bits: Tensor | None
+
     def _set_statistics(self, mean: Sequence[float] | None, std: Sequence[float] | None, channels: int) -> None:
         self.statistics = _statistics(mean, std, channels)
-        # Kept as the bits of float32, which `model.half()` would round if they were stored as floats.
-        bits = None if self.statistics is None else torch.tensor(self.statistics, dtype=torch.float32).view(torch.int32)
-        self.register_buffer("statistics_bits", bits, persistent=False)
+        self.register_buffer("statistics_bits", None if self.statistics is None else self._bits(), persistent=False)
+        self.register_load_state_dict_post_hook(_follow_the_weights)
+
+    def _bits(self, device: torch.device | None = None) -> Tensor:
+        """Of float32, which `model.half()` would round if they were stored as floats."""
+        return torch.tensor(self.statistics, dtype=torch.float32, device=device).view(torch.int32)
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> Self:
+        """No state dict holds the statistics, so they are made again after whatever may spoil them, as `to_empty`."""
+        before = self.statistics_bits
+        super()._apply(*arguments, **keywords)
+        if isinstance(after := self.statistics_bits, Tensor) and after is not before:
+            self.statistics_bits = self._bits(after.device)
+        return self
 
     def normalisation(self, images: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """The mean and std per channel id, if the model has them."""
@@ -54,6 +68,12 @@ class Normaliser(nn.Module):
                 "or a model built with pixel_mean and pixel_std"
             )
         return None, None
+
+
+def _follow_the_weights(module: Normaliser, _: Any) -> None:
+    """`load_state_dict(assign=True)` moves the weights, and no buffer that it does not hold."""
+    if isinstance(bits := module.statistics_bits, Tensor) and bits.device != first_weight(module).device:
+        module.statistics_bits = module._bits(first_weight(module).device)
 
 
 @contextmanager

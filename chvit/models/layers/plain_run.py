@@ -8,22 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as registry
 
 from chvit.models.layers.attention import Attention
-from chvit.models.layers.block import Block, Mlp
-from chvit.models.layers.fusing import idle, is_plain
+from chvit.models.layers.block import Block, Mlp, with_scale
+from chvit.models.layers.fusing import idle, is_plain, weight_and_bias
 from chvit_kernels import blocks as kernels
 
 
 def plain_run(blocks: Sequence[Any], closing_norm: nn.Module | None, axial: bool) -> list[kernels.Block]:
     """The plain ones among the first `blocks`. Each ends in the next one's first norm, and the last in `closing_norm`;
     without that, the last is left out. `axial` says whether the tokens come with their planes."""
-    global_hooks = (
-        registry._global_forward_hooks, registry._global_forward_pre_hooks,
-        registry._global_backward_hooks, registry._global_backward_pre_hooks,
-    )  # fmt: skip
-    if any(global_hooks) or not _is_called_as_it_is(blocks[0]):
+    if not _is_called_as_it_is(blocks[0]):
         return []
     norms = [block._modules["norm1"] if _is_called_as_it_is(block) else None for block in blocks[1:]]
     run = []
@@ -45,7 +40,7 @@ def _for_kernels(parts: dict[str, Any], next_norm: Any, axial: bool) -> kernels.
     inner: dict[str, Any] = attn._modules | mlp._modules
     act, layers = inner["act"], (inner["qkv"], inner["proj"], inner["fc1"], inner["fc2"])
     if not (
-        idle(inner["attn_drop"], inner["proj_drop"], inner["drop"], parts["ls1"], parts["ls2"])
+        idle(inner["attn_drop"], inner["proj_drop"], inner["drop"])
         and is_plain(act, nn.GELU)
         and act.approximate == "none"
         and all([is_plain(layer, nn.Linear) for layer in layers])
@@ -53,14 +48,10 @@ def _for_kernels(parts: dict[str, Any], next_norm: Any, axial: bool) -> kernels.
         and is_plain(next_norm, nn.LayerNorm)
     ):
         return None
-    qkv, proj, fc1, fc2, own, following = map(_weight_and_bias, (*layers, norm, next_norm))
-    weights = kernels.Weights(qkv[0], proj[0], fc1[0], fc2[0], qkv[1], proj[1], fc1[1], fc2[1], *own, *following)
+    qkv, proj, fc1, fc2, *norms = map(weight_and_bias, (*layers, norm, next_norm))
+    if not idle(parts["ls1"], parts["ls2"]):
+        proj, fc2 = with_scale(inner["proj"], parts["ls1"]), with_scale(inner["fc2"], parts["ls2"])
+    if proj is None or fc2 is None or norms[0][0] is None or norms[1][0] is None:
+        return None
+    weights = kernels.Weights.of(qkv, proj, fc1, fc2, *norms)
     return kernels.Block(weights, attn.num_heads, attn.scale, norm.eps, next_norm.eps)
-
-
-def _weight_and_bias(layer: Any) -> tuple[Any, Any]:
-    table = layer._parameters
-    try:
-        return table["weight"], table["bias"]
-    except KeyError:  # A replica of nn.DataParallel holds them as plain attributes.
-        return layer.weight, layer.bias

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from chvit.errors import InputError
 from chvit.models.layers.calls import Selection
-from chvit.models.layers.sequences import Axial, Packed
+from chvit.models.layers.sequences import Axial, Isolated, Packed, pack
 from chvit_kernels.backends import current_backend
 from chvit_kernels.patch_embed import layout
 from chvit_kernels.runtime import capturing, debugging, is_traced, to_device
@@ -44,6 +44,16 @@ class Plan(NamedTuple):
     def sequences(self, length: int, extra: int, most_planes: int, axial: bool) -> Packed:
         planes = Axial.equal(self.sequence_of.shape[0], length, extra, self.table.device) if axial else None
         return Packed(self.cu_seqlens, self.cu_seqlens_host, extra + most_planes * length, self.sequence_of, planes)
+
+    def isolate(self, tokens: Tensor, extras: Tensor, length: int, most_planes: int) -> tuple[Tensor, Packed]:
+        """Its packed `tokens`, with each row of the table as a sequence that opens with the `extras` [E, D]."""
+        at = self.first_rows(length, extras.shape[0])[:, None] + torch.arange(length, device=tokens.device)
+        planes = tokens.index_select(0, at.flatten()).unflatten(0, at.shape)
+        rows, sequences = pack(torch.cat([extras.to(tokens.dtype).expand(at.shape[0], -1, -1), planes], 1))
+        members = self.starts[self.sequence_of, None] + torch.arange(most_planes, device=tokens.device)
+        members = members.where(members < self.starts[self.sequence_of + 1, None], -1)
+        owners = self.sequence_of.argsort()[self.table[:, layout.SEQUENCE]]
+        return rows, sequences._replace(isolated=Isolated(members, owners))
 
 
 class Planner(NamedTuple):

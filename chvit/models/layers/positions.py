@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from chvit.errors import InputError
 from chvit_kernels.runtime import is_traced
 
 _cache: dict[tuple[int, int, float, bool, torch.device], Tensor] = {}
@@ -31,6 +32,18 @@ def resample(
     grid = (down @ (table.detach() if same_size else table).to(down.dtype).reshape(side, -1)).unflatten(1, (side, -1))
     resampled = (across @ grid).flatten(0, 1).to(table.dtype)
     return resampled + (table - table.detach()) if same_size else resampled
+
+
+def as_its_source(table: Tensor, rows: int, cols: int, way: str) -> Tensor:
+    """For weights from another library. "size" is bicubic resampling to the grid, "antialias" the same with
+    antialiasing, and "offset" takes DINO's scale factors, which are for a tenth of a patch more."""
+    return resample(table, rows, cols, False, 0.1 if way == "offset" else 0.0, way == "antialias")
+
+
+def checked_way(way: str | None) -> str | None:
+    if way not in (None, "size", "antialias", "offset"):
+        raise InputError(f"resampling is {way!r}; it needs 'size', 'antialias' or 'offset'")
+    return way
 
 
 def _taps(*key: Any) -> Tensor:

@@ -59,6 +59,6 @@ class GatedPool(nn.Module):
         edges, host = (
             torch.stack([cu, cu + extra], 1).flatten()[:-1] for cu in (sequences.cu_seqlens, sequences.cu_seqlens_host)
         )
-        q = self.query.view(1, self.num_heads, -1).repeat(2 * sequences.images, 1, 1)
+        q = self.query.view(1, self.num_heads, -1).repeat(edges.shape[0] - 1, 1, 1)
         pooled = cls_attention(q, kv, edges, scale=self.scale, cu_seqlens_host=host)[1::2].flatten(1)
         return sequences.first(rows) * self.proj(pooled).to(rows.dtype).sigmoid()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from chvit.errors import InputError
@@ -13,7 +14,7 @@ from chvit_kernels.attention.lengths import Lengths
 from chvit_kernels.axial_attention import axial_attention
 from chvit_kernels.axial_attention.layout import Axes
 from chvit_kernels.axial_attention.reference import sees
-from chvit_kernels.runtime import to_device
+from chvit_kernels.runtime import to_device, wide
 
 NO_AXIAL_DROPOUT = 'axial attention has no attention dropout; set attn_drop_rate=0, or use attention="full"'
 
@@ -33,8 +34,8 @@ class Sequences(Protocol):
     def first(self, rows: Tensor) -> Tensor:
         """The first row of each sequence: [T, ...] -> [B, ...]."""
 
-    def attend(self, qkv: Tensor, scale: float, dropout: float) -> Tensor:
-        """[T, 3, H, d] -> [T, H, d]"""
+    def attend(self, qkv: Tensor, scale: float, dropout: float, needed: Tensor | None = None) -> Tensor:
+        """[T, 3, H, d] -> [T, H, d]. Sequences whose drop-path factors `needed` [T] are 0 may come out as zeros."""
 
     def attend_first(self, q: Tensor, kv: Tensor, scale: float) -> Tensor:
         """The first rows' queries [B, H, d], and kv [T, 2, H, d] -> [B, H, d]."""
@@ -61,11 +62,32 @@ class Axial(NamedTuple):
         )
 
 
+class Isolated(NamedTuple):
+    """Each plane is a sequence. Image i has the sequences `members[i]`, int64 [images, m] with -1 for none, and
+    sequence s is of image `owners[s]`. One that only pads a plan is no image's member."""
+
+    members: Tensor
+    owners: Tensor
+
+    def mean(self, by_sequence: Tensor) -> Tensor:
+        """[S, D] -> [images, D]"""
+        real = (self.members >= 0)[..., None]
+        own = by_sequence.index_select(0, self.members.clamp(min=0).flatten()).unflatten(0, self.members.shape)
+        return (own.where(real, 0).sum(1, dtype=wide(own.dtype)) / real.sum(1)).to(own.dtype)
+
+    def then(self, other: "Isolated") -> "Isolated":
+        later = torch.where(other.members < 0, -1, other.members + self.owners.shape[0])
+        most = max(self.members.shape[1], later.shape[1])
+        members = torch.cat([F.pad(each, (0, most - each.shape[1]), value=-1) for each in (self.members, later)])
+        return Isolated(members, torch.cat([self.owners, other.owners + self.members.shape[0]]))
+
+
 class Packed(NamedTuple):
     """One sequence per image, of any lengths, end to end. Rows past the last are padding.
 
     Image i is sequence `sequence_of[i]`. That is None for a dense batch, whose rows are [B, L, D] flattened. With
-    `axial`, a patch token attends only to the extra rows, to its plane and to its patch in the other planes.
+    `axial`, a patch token attends only to the extra rows, to its plane and to its patch in the other planes. With
+    `isolated`, an image has a sequence for each plane, and `sequence_of` is None.
     """
 
     cu_seqlens: Tensor
@@ -73,6 +95,7 @@ class Packed(NamedTuple):
     max_seqlen: int
     sequence_of: Tensor | None = None
     axial: Axial | None = None
+    isolated: Isolated | None = None
 
     @classmethod
     def equal(cls, images: int, length: int, device: torch.device) -> "Packed":
@@ -80,6 +103,8 @@ class Packed(NamedTuple):
         return cls(on_device, on_host, length)
 
     def by_image(self, by_sequence: Tensor) -> Tensor:
+        if self.isolated is not None:
+            return self.isolated.mean(by_sequence)
         return by_sequence if self.sequence_of is None else by_sequence.index_select(0, self.sequence_of)
 
     def by_sequence(self, by_image: Tensor) -> Tensor:
@@ -93,16 +118,17 @@ class Packed(NamedTuple):
 
     @property
     def images(self) -> int:
-        return self.cu_seqlens.shape[0] - 1
+        return self.cu_seqlens.shape[0] - 1 if self.isolated is None else self.isolated.members.shape[0]
 
     def image_of_row(self, rows: Tensor) -> Tensor:
         opens = torch.zeros(rows.shape[0], dtype=torch.int64, device=rows.device)
-        return opens.index_fill(0, self.cu_seqlens[1:-1].long(), 1).cumsum(0)
+        sequence = opens.index_fill(0, self.cu_seqlens[1:-1].long(), 1).cumsum(0)
+        return sequence if self.isolated is None else self.isolated.owners[sequence]
 
     def first(self, rows: Tensor) -> Tensor:
         return rows.index_select(0, self.cu_seqlens[:-1])
 
-    def attend(self, qkv: Tensor, scale: float, dropout: float) -> Tensor:
+    def attend(self, qkv: Tensor, scale: float, dropout: float, needed: Tensor | None = None) -> Tensor:
         if self.axial is not None:
             if dropout:
                 raise InputError(NO_AXIAL_DROPOUT)
@@ -110,9 +136,8 @@ class Packed(NamedTuple):
                 qkv, self.cu_seqlens, self.max_seqlen, self.axial.patches, extra=self.axial.extra, scale=scale,
                 cu_seqlens_host=self.cu_seqlens_host, patches_host=self.axial.patches_host,
             )  # fmt: skip
-        return varlen_attention(
-            qkv, self.cu_seqlens, self.max_seqlen, scale=scale, dropout=dropout, cu_seqlens_host=self.cu_seqlens_host
-        )
+        edges, host = (self.cu_seqlens, self.max_seqlen), self.cu_seqlens_host
+        return varlen_attention(qkv, *edges, scale=scale, dropout=dropout, cu_seqlens_host=host, needed=needed)
 
     def layout(self, rows: int) -> Lengths | Axes:
         """As the kernels' backends take it, for a tensor of `rows` rows."""
@@ -139,7 +164,10 @@ class Packed(NamedTuple):
         return found
 
     def unpack(self, rows: Tensor) -> Tensor | list[Tensor]:
-        """[T, D] as [B, L, D]; or, where lengths differ, as a list of [L, D]."""
+        """[T, D] as [B, L, D]; or, where lengths differ, as a list of [L, D]. Isolated planes are an entry each."""
+        if self.isolated is not None:
+            members = self.isolated.members
+            return self._replace(sequence_of=members[members >= 0], isolated=None).unpack(rows)
         if self.sequence_of is None:
             return rows.unflatten(0, (self.images, self.max_seqlen))
         batches = self.batches(rows)
@@ -162,18 +190,27 @@ def join(
     """
     if len(parts) == 1 and order is None:
         return parts[0]
-    (rows, (edges, host_edges, _, _, axial)), sequence_of = parts[0], parts[0][1].numbers()
+    rows, (edges, host_edges, _, _, axial, isolated) = parts[0]
+    numbers = [] if isolated else [parts[0][1].numbers()]
     for more, sequences in parts[1:]:
         before, rows = rows.shape[0], torch.cat([rows, more])
         if padded:
             at = torch.arange(rows.shape[0], device=rows.device)
             shifted = (at + (before - edges[-1])).clamp(max=rows.shape[0] - 1)
             rows = rows.index_select(0, torch.where(at < edges[-1], at, shifted))
-        sequence_of = torch.cat([sequence_of, sequences.numbers() + sequence_of.shape[0]])
+        if isolated is not None and sequences.isolated is not None:
+            isolated = isolated.then(sequences.isolated)
+        else:
+            numbers.append(sequences.numbers() + (edges.shape[0] - 1))
         edges = torch.cat([edges, sequences.cu_seqlens[1:] + edges[-1]])
         host_edges = torch.cat([host_edges, sequences.cu_seqlens_host[1:] + host_edges[-1]])
         if axial is not None and sequences.axial is not None:
             axial = axial.then(sequences.axial)
+    sequence_of = torch.cat(numbers) if numbers else None
     if order is not None:
-        sequence_of = sequence_of[to_device(torch.tensor(order, device="cpu").argsort(), rows.device)]
-    return rows, Packed(edges, host_edges, max(own.max_seqlen for _, own in parts), sequence_of, axial)
+        caller = torch.tensor(order, device="cpu")
+        place = to_device(caller.argsort(), rows.device)
+        if isolated is not None:
+            isolated = Isolated(isolated.members[place], to_device(caller, rows.device)[isolated.owners])
+        sequence_of = None if sequence_of is None else sequence_of[place]
+    return rows, Packed(edges, host_edges, max(own.max_seqlen for _, own in parts), sequence_of, axial, isolated)

@@ -3,7 +3,6 @@ import timm
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from chvit.errors import InputError
 from chvit.models.catalog import MODELS
@@ -66,10 +65,11 @@ def test_the_last_scale_block_computes_one_row_but_for_keys_and_values():
     model = small(backbone=Disjoint(), backbone_options=None, depth=1).eval()
     tokens = torch.randn(1, 4, 86, 32)
     model.tokenizer.forward = lambda maps: tokens
-    with use_backend("reference"), FlopCounterMode(display=False) as counter:
+    with use_backend("reference"), torch.profiler.profile(with_flops=True) as profile:  # It puts no hooks on layers.
         model.attend_scales([])
     keys_and_values, one_row, attention = 86 * 2 * 32 * 32, (1 + 1 + 8) * 32 * 32, 2 * 86 * 32
-    assert counter.get_total_flops() == 2 * 4 * (keys_and_values + one_row + attention)
+    products = sum(event.flops for event in profile.key_averages() if event.key.endswith("mm"))
+    assert products == 2 * 4 * (keys_and_values + one_row + attention)
 
 
 @pytest.mark.kernel
