@@ -1,6 +1,7 @@
 """Options that are declared once: each field is a flag, a key of the config file and a keyword of the Python call."""
 
 import difflib
+import json
 import math
 import operator
 import os
@@ -123,13 +124,15 @@ def read_config(path: str | Path, kind: type[Options]) -> dict[str, Any]:
         content = path.read_bytes()
         if path.suffix.lower() == ".toml":
             typed = texts = tomllib.loads(content.decode("utf-8-sig"))
+        elif path.suffix.lower() == ".json":
+            typed, texts = json.loads(content), json.loads(content, parse_int=str, parse_float=str)
         else:  # read as text too, so that a channel called 007 or NO keeps its name
-            typed, texts = yaml.safe_load(content) or {}, yaml.load(content, yaml.BaseLoader) or {}
+            typed, texts = yaml.safe_load(content), yaml.load(content, yaml.BaseLoader)
     except OSError as error:
         raise InputError(f"the config {path} cannot be read: {error.strerror}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"the config {path} cannot be parsed: {' '.join(str(error).split())}") from None
-    if not isinstance(typed, dict):
+    if not (typed and isinstance(typed, dict)):
         raise InputError(f"the config {path} must hold lines of the form `option: value`")
     values = {}
     for key, value in typed.items():

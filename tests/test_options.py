@@ -1,5 +1,6 @@
 """Options are converted to their types, wherever they came from."""
 
+import json
 import math
 import re
 from dataclasses import asdict
@@ -63,3 +64,16 @@ def test_the_config_of_a_run_is_read_as_it_was_written(tmp_path):
 def test_a_number_in_a_config_is_decimal(tmp_path):
     (tmp_path / "c.yaml").write_text("seed: 010\n")
     assert TrainConfig.build(read_config(tmp_path / "c.yaml", TrainConfig)).seed == 10
+
+
+def test_a_json_config_is_read_as_json(tmp_path):
+    (tmp_path / "c.json").write_text(json.dumps({"label": "𠮷田", "rename": {"Hoechst": 405}, "lr": 1e-7}, indent="\t"))
+    config = TrainConfig.build(read_config(tmp_path / "c.json", TrainConfig))
+    assert (config.label, config.rename, config.lr) == ("𠮷田", {"Hoechst": "405"}, 1e-7)
+
+
+@pytest.mark.parametrize("name", ["c.json", "c.toml", "c.yaml"])
+def test_an_empty_config_does_not_pass_for_the_defaults(tmp_path, name):
+    (tmp_path / name).touch()
+    with pytest.raises(InputError, match=f"the config .*{name}"):
+        read_config(tmp_path / name, TrainConfig)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from chvit.analysis.maps import Channels, Target, backbone_of, class_count, class_ids, relevance
+from chvit.analysis.maps import Target, backbone_of, class_count, class_ids, relevance
 from chvit.errors import InputError
 from chvit.models.layers import calls
+from chvit.trained.model import Channels
 
 
 def has_channel_tokens(model: nn.Module) -> bool:

@@ -22,10 +22,11 @@ import torch
 from torch import Tensor, nn
 
 from chvit.errors import InputError
+from chvit.inference.runner import evaluating
 from chvit.models.layers import calls
 from chvit.models.layers.readout import GatedPool
 from chvit.models.official_methods import OfficialMethods
-from chvit.trained.model import TrainedModel
+from chvit.trained.model import Channels, TrainedModel
 from chvit.trained.probed import ProbedModel
 from chvit_kernels.axial_attention.reference import sees
 
@@ -33,7 +34,6 @@ _TOKENS_PER_PASS = 8192
 _SCORES_AT_ONCE = 1 << 23
 
 Target = int | str | Sequence[int | str] | Tensor | None
-Channels = Sequence[int | str] | None
 
 
 def backbone_of(model: nn.Module) -> Any:
@@ -59,8 +59,8 @@ def cls_attention(model: nn.Module, x: Tensor, mask: Tensor | None = None, *, ch
         with torch.no_grad(), _recording([block]) as records:
             model(part, mask=keep, channels=channels)
         with torch.autocast(x.device.type, enabled=False):
-            q, k, _ = _by_head(records[0].qkv, len(part), 3, block.attn.num_heads)
-            return (q[:, :, :1] @ k.mT * block.attn.scale).softmax(-1)[:, :, 0]
+            q, k, _ = _by_head(records[0].qkv, count := _sequences(backbone, keep), 3, block.attn.num_heads)
+            return (q[:, :, :1] @ k.mT * block.attn.scale).softmax(-1)[:, :, 0] * (len(part) / count)
 
     return _as_maps(model, x, mask, rows, block.attn.num_heads)
 
@@ -103,7 +103,7 @@ def relevance(
             score = logits.gather(1, chosen[:, None]).sum()
             grads = list(torch.autograd.grad(score, [one.attended for one in layers + pools]))
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-            row = _wide(grads[0].new_zeros(len(part), len(layers[0].qkv) // len(part)))
+            row = _wide(grads[0].new_zeros(count := _sequences(backbone, keep), len(layers[0].qkv) // count))
             row[:, 0] = 1
             if pools:
                 row[:, extra:] = _through_pool(backbone.pool, pools[0].qkv, grads.pop(), extra)
@@ -112,6 +112,10 @@ def relevance(
         return row[:, None]
 
     return _as_maps(model, x, mask, rows, 1)[:, 0]
+
+
+def _sequences(backbone: Any, keep: Tensor) -> int:
+    return int(keep.sum()) if backbone.reads == "tokens" and backbone.attention == "isolated" else len(keep)
 
 
 def _with_constant_spread(norm: nn.LayerNorm, arguments: tuple[Tensor], output: Tensor) -> Tensor:
@@ -187,7 +191,7 @@ def class_ids(model: nn.Module, target: Target, images: int) -> Tensor:
 def _as_maps(
     model: nn.Module, x: Tensor, mask: Tensor | None, rows: Callable[[Tensor, Tensor, Tensor], Tensor], maps: int
 ) -> Tensor:
-    """Lay `rows(images, their mask, their numbers)`, which is [b, maps, L], out on the patch grid of each plane.
+    """Lay `rows(images, their mask, their numbers)`, which is [sequences, maps, L], out on each plane's grid.
 
     Each call gets images of one length, whose packed tokens are a dense batch in their own order.
     """
@@ -198,12 +202,12 @@ def _as_maps(
     planes = keep if backbone.reads == "tokens" else keep.new_ones(len(x), 1)
     result = _wide(backbone.pos_embed.new_zeros(*planes.shape, maps, *grid))
     counts = planes.sum(1)
-    with _evaluating(model):
+    with evaluating(model):
         for count in counts.unique().tolist():
             at_once = max(1, _TOKENS_PER_PASS // (1 + count * grid[0] * grid[1]))
             for images in (counts == count).nonzero()[:, 0].split(at_once):
                 found = rows(x.detach()[images], keep[images], images)[:, :, backbone.num_extra_tokens :]
-                found = found.unflatten(2, (count, *grid))
+                found = found.unflatten(2, (-1, *grid))
                 image, plane = planes[images].nonzero().T
                 result[images[image], plane] = found.transpose(1, 2).flatten(0, 1)
     return result.transpose(1, 2).contiguous()
@@ -257,14 +261,3 @@ def _recomputing(blocks: Any) -> Iterator[None]:
         yield
     finally:
         blocks.checkpointing = before
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

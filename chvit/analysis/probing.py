@@ -130,7 +130,8 @@ def _labelled_rows(model: ModelLike, manifest: Manifest, config: ProbeConfig, si
     rows.check_labels(manifest, config.task)
     if not manifest.has_splits:
         scene = manifest.grid[2:] if manifest.has_centres and not rows.fields.any() and manifest.grid else None
-        choose_splits(rows, config, side, scene, earlier=RunFolder.labels_learnt_by(model, rows, manifest.digest()))
+        earlier = RunFolder.labels_learnt_by(model, rows, manifest.digest(), config)
+        choose_splits(rows, config, side, scene, earlier=earlier)
     rows.check_training_rows(manifest, config.label, "classify")
     if (rows.splits == TRAIN).all():
         remedy = "mark some as val or test" if manifest.has_splits else "raise --val-fraction, or add rows"

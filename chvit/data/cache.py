@@ -30,7 +30,7 @@ from chvit.files import stamp
 
 log = logging.getLogger("chvit")
 
-LAYOUT = "v3"  # a release that decodes or stores differently changes this, and builds afresh
+LAYOUT = "v4"  # a release that decodes or stores differently changes this, and builds afresh
 _PACK_BYTES = 2 << 30
 _ALIGNMENT = 64
 _SPOT_CHECKS = 16  # images whose checksums are compared at each start, for damage that leaves a pack's dates alone

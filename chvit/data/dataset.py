@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chvit.data.channels import ChannelMatcher, check_renamed
+from chvit.data.channels import ChannelMatcher
 from chvit.data.images.objects import number_at
 from chvit.data.limits import MAX_MASK_CLASSES
 from chvit.data.progress import track
@@ -112,7 +112,6 @@ class ImageSet(LabelledRows):
             starts.append(len(planes) // 3)
             sizes.extend(infos[0].shape[1:])
         self.channels, self.own_names, met = matcher.channels, matcher.own_names, set(planes[::3])
-        check_renamed(manifest.config.rename, manifest.files.original_names or matcher.original_names, manifest.path)
         for unused in (name for channel, name in enumerate(self.channels) if channel not in met):
             raise InputError(
                 f"--channels names the unknown channel {unused!r}; {manifest.path} has "

@@ -9,7 +9,7 @@ import numpy as np
 from chvit.data import splits
 from chvit.data.config import SplitConfig
 from chvit.data.dataset import ImageSet
-from chvit.data.splits import NEW, SPLITS, TRAIN, UNUSED, VAL
+from chvit.data.splits import NEW, SPLITS, TEST, TRAIN, UNUSED, VAL
 from chvit.data.targets import LabelledRows
 from chvit.errors import InputError
 from chvit.trained.inputs import CELL_SIDE
@@ -40,7 +40,7 @@ def choose_splits(
     `side` is that of the crops, and `scene` the size of the one image that all rows are points or the mask of, if there
     is one. Rows that a model has met in an `earlier` run keep their side.
     """
-    if earlier is None or config.split_by_row or not config.val_fraction or (earlier.splits == NEW).all():
+    if earlier is None or (earlier.splits == NEW).all():
         return _split_afresh(rows, config, side, scene, region)
     if earlier.regions and rows.masks and len(rows) == 1:
         take_splits(rows, earlier)
@@ -55,7 +55,7 @@ def choose_splits(
     elif rows.centres is not None and len(added := np.flatnonzero(is_new & trains & validates)):
         points = _points(rows, rows.fields)
         rows.splits[added[splits.may_overlap(points[added], points[known == VAL], side or CELL_SIDE)]] = UNUSED
-    if VAL not in rows.splits:
+    if VAL not in rows.splits and TEST not in rows.splits:
         raise InputError(
             f"the model has been trained on every row or group that could be held out; add rows, {_REMEDY}"
         )
@@ -92,7 +92,10 @@ def _split_afresh(
         if region := splits.region_for(scene, side, False) if is_free else region:
             rows.split_scene(splits.edges_of(scene, region), fraction, config.seed)
         if region and rows.boxes is None:
-            log.warning(f"No region of {region} px can be held out without half of some class; see `train --region`.")
+            fault = f"of {region} px can be held out without half of some class"
+            if not is_free:
+                raise InputError(f"no region {fault}; lower --region, or pass --region 0 to train on all of the scene")
+            log.warning(f"No region {fault}, so there is no validation score; see `train --region`.")
         return region if region and rows.boxes is not None else 0
     elif not config.group and (config.split_by_row or rows.groups.max() + 1 == len(rows) or (region == 0 and scene)):
         rows.splits = splits.stratified_split(labels, fraction, config.seed)

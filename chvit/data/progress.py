@@ -23,7 +23,4 @@ def progress_bar(show: bool = True) -> Progress:
 
 def track(items: Iterable[Item], description: str, total: int | None = None, show: bool = True) -> Iterator[Item]:
     with progress_bar(show) as bar:
-        task = bar.add_task(description, total=total)
-        for item in items:
-            yield item
-            bar.advance(task)
+        yield from bar.track(items, total, description=description)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from chvit.trained.inputs import CELL_SIDE
+
 SPLITS = ("train", "val", "test")
 STORED_SPLITS = (*SPLITS, "unused")  # A run leaves out the rows whose crops touch those that it validates on.
 TRAIN, VAL, TEST, UNUSED = range(4)
@@ -22,8 +24,6 @@ def split_named(text: str) -> str | None:
 def stratified_split(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     """Hold out `fraction` of each class: at least one row, and never a class's last."""
     splits = np.full(len(labels), TRAIN, np.int8)
-    if fraction == 0:
-        return splits
     order = np.random.default_rng([seed, 1]).permutation(len(labels))
     order = order[np.argsort(labels[order], kind="stable")]
     for rows in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
@@ -33,8 +33,6 @@ def stratified_split(labels: np.ndarray, fraction: float, seed: int) -> np.ndarr
 
 def group_split(labels: np.ndarray, groups: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     """Hold out whole groups, as near to `fraction` of each class as they allow. Every class stays in training."""
-    if fraction == 0:
-        return np.full(len(labels), TRAIN, np.int8)
     labels = np.unique(labels, return_inverse=True)[1]
     order = np.argsort(groups, kind="stable")
     members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
@@ -62,7 +60,7 @@ def group_split(labels: np.ndarray, groups: np.ndarray, fraction: float, seed: i
 def region_for(size: Sequence[int], side: int | None, has_points: bool) -> int:
     """0 for a scene that is too small to be split."""
     height, width = size
-    least = 4 * (side or 96) if has_points else side or min(224, min(height, width) // 4)
+    least = 4 * (side or CELL_SIDE) if has_points else side or min(224, min(height, width) // 4)
     region = max(least, min(height, width) // 8, _LEAST_SIDE)
     return region if (height // region) * (width // region) >= _LEAST_REGIONS else 0
 

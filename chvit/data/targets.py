@@ -90,7 +90,7 @@ class LabelledRows:
         group_ids: dict[tuple[str, ...], int] = {}
         targets: Any = array("f" if task == "regress" else "i")
         groups, splits, centres = array("i"), array("b"), array("f")
-        fields = None if manifest.has_splits else Fields(manifest)
+        fields = Fields(manifest)
         for row in manifest:
             try:
                 visit(row)
@@ -105,10 +105,9 @@ class LabelledRows:
                 manifest.reject(row.number, row.line, row.cells, error, None)
             splits.append(SPLITS.index(row.split or "train"))
             centres.extend(row.centre or ())
-            if fields:
-                fields.add(row)
-        if fields:
-            self.fields, self.contents = fields.of_rows(), fields.contents()
+            fields.add(row)
+        self.fields, self.contents = fields.of_rows(), fields.contents()
+        if not manifest.has_splits:
             self.groups, self.grouped_by = (np.asarray(groups), ",".join(group)) if group else fields.groups()
         self.splits = np.asarray(splits)  # all TRAIN without a `split` column, until `choose_splits`
         self.centres = np.asarray(centres).reshape(-1, 2) if manifest.has_centres else None

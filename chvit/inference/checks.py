@@ -1,15 +1,15 @@
 """The one check that holds a manifest to what a run's model was trained on."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from chvit.data import statistics
-from chvit.data.tables.manifest import Manifest
+from chvit.data.tables.sheet import ignore
 from chvit.errors import InputError
-from chvit.inference.normalising import few_of_each_field, ignore
+from chvit.inference.normalising import Sample
 from chvit.inference.reader import Item, Reader
 from chvit.names import fold
 from chvit.trained.inputs import Framing
@@ -41,9 +41,12 @@ class InputCheck:
     def start(self, rows: range | None) -> None:
         self._check_flat_fields()
         found: dict[tuple[str, frozenset[np.dtype]], Levels] = defaultdict(lambda: defaultdict(list))
-        for plate, item in self._sample(rows) if self._keeps_range else ():
-            for channel, level in self._levels(item):
-                found[plate, _types(item)][channel].append(level)
+        if self._keeps_range:  # A bad row is left to the pass that follows.
+            by = None if self._reader.manifest.locate("plate") is None else "plate"
+            sample = Sample(self._reader.apart(), self._framing, by, ignore, _ROWS_PER_PLATE, _ROWS, rows)
+            for item in sample.items():
+                for channel, level in self._levels(item):
+                    found[sample.groups[item.row.number], _types(item)][channel].append(level)
         for (plate, types), levels in found.items():
             where = f"{f'plate {plate} of ' if plate else ''}{self._reader.manifest.path}"
             self._check_range(levels, types, where)
@@ -53,19 +56,6 @@ class InputCheck:
         self._check_scale(item)
         if self._keeps_range and (types := _types(item)) not in self._in_range:
             self._check_range({channel: [level] for channel, level in self._levels(item)}, types, "this row")
-
-    def _sample(self, rows: range | None) -> Iterator[tuple[str, Item]]:
-        """Rows spread over each plate. A bad one is left to the pass that follows."""
-        manifest, seen, chosen = self._reader.manifest, Counter[str](), {}
-        sizes = Counter(plate for _, plate in _plates(manifest, rows))
-        share = max(_ROWS_PER_PLATE, _ROWS // max(1, len(sizes)))
-        for number, plate in _plates(manifest, rows):
-            if seen[plate] % math.ceil(sizes[plate] / share) == 0:
-                chosen[number] = plate
-            seen[plate] += 1
-        some = few_of_each_field(manifest.rows(chosen.__contains__, ignore))
-        for item in self._reader.apart().items(some, self._framing, ignore):
-            yield chosen[item.row.number], item
 
     def _levels(self, item: Item) -> Iterator[tuple[int, float]]:
         return statistics.levels(item.window if item.row.centre else item.window.whole())
@@ -132,13 +122,6 @@ class InputCheck:
 
 def _types(item: Item) -> frozenset[np.dtype]:
     return frozenset(plane.dtype for _, plane, _ in item.window.planes)
-
-
-def _plates(manifest: Manifest, rows: range | None) -> Iterator[tuple[int, str]]:
-    column = manifest.locate("plate")
-    for number, (_, cells) in enumerate(manifest.table.rows(), 1):
-        if rows is None or number in rows:
-            yield number, "" if column is None else cells[column]
 
 
 def _length(metres: float) -> str:

@@ -10,17 +10,25 @@ READOUTS = ("cls", "mean", "channels", "isolated")
 
 
 @dataclass(frozen=True, kw_only=True)
-class InferenceConfig(ReadConfig):
+class MeasureConfig(ReadConfig):
+    reads_splits = False
+
+    normalize_by: str | None = option(None, "Normalising", "Measure statistics for each value of this column: plate.")
+    clip: float | None = option(
+        None, "Normalising", "Clip each channel at this percentile and at 100 less it, as 0.1.", least=0, below=50
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferenceConfig(MeasureConfig):
+    reads_splits = True
+
     img_size: int | None = option(None, "Reading", "Side of the model's input. Default: its own.", least=1, most=8192)
     statistics: str | None = option(
         None, "Normalising", "Take the pixel statistics from this file of `chvit measure`.", path="always"
     )
     normalize: str | None = option(
         None, "Normalising", "image standardises each plane by its own mean and std.", choices=("dataset", "image")
-    )
-    normalize_by: str | None = option(None, "Normalising", "Measure statistics for each value of this column: plate.")
-    clip: float | None = option(
-        None, "Normalising", "Clip each channel at this percentile and at 100 less it, as 0.1.", least=0, below=50
     )
     check_input: bool = option(True, "Reading", "Hold the images to the range and pixel size of the model's training.")
     batch_size: int = option(64, "Hardware", "Images per pass of the model.", least=1, free=True)
@@ -29,16 +37,6 @@ class InferenceConfig(ReadConfig):
         "Reading",
         "Resize all of an image or its middle square, or crop its middle. Default: as trained.",
         choices=FITS,
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class MeasureConfig(ReadConfig):
-    reads_splits = False
-
-    normalize_by: str | None = option(None, "Normalising", "Measure each value of this column apart: plate.")
-    clip: float | None = option(
-        None, "Normalising", "Clip each channel at this percentile and at 100 less it, as 0.1.", least=0, below=50
     )
 
 

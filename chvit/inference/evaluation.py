@@ -95,10 +95,11 @@ def select_rows(runner: Runner, config: RowsConfig, run: RunFolder | None) -> tu
         if isinstance(config, EvalConfig):
             raise InputError(f"no row of {manifest.path} was held out; pass --split all to score the training rows")
         log.info("No row was held out, so the training rows are taken.")
-    if config.split is None and counts[None] and run is not None and earlier is None:
-        log.warning(
-            f"{manifest.path} has no `split` column and is not the very table that the run was trained on, so every "
-            "row is taken, any training rows among them too. --split all says that this is meant."
+    is_unknown = bool(counts[None]) and run is not None and run.record.exists() and earlier is None
+    if config.split is None and is_unknown and isinstance(config, EvalConfig):
+        raise InputError(
+            f"{manifest.path} is not the very table of the run's training, and the run has no splits.npz to tell its "
+            "training rows by; add a `split` column, or pass --split all if none of these rows was trained on"
         )
     return split, lambda: (row for row, own in with_splits() if split in ("all", own))
 

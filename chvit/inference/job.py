@@ -20,13 +20,13 @@ from filelock import FileLock, Timeout
 
 from chvit.data.progress import progress_bar
 from chvit.data.tables.manifest import Row, Skip
+from chvit.data.tables.sheet import ignore
 from chvit.data.tables.writers import write_csv
 from chvit.devices import autocast_dtype
 from chvit.errors import InputError
 from chvit.files import stamp
 from chvit.inference.config import TableConfig
-from chvit.inference.normalising import ignore
-from chvit.inference.pieces import FORMAT_VERSION, Pieces, PieceWriter, Results, Skipped
+from chvit.inference.pieces import FORMAT_VERSION, Pieces, PieceWriter, Results, Skipped, are_untouched
 from chvit.inference.processes import Team
 from chvit.inference.reader import Item
 from chvit.inference.runner import Runner
@@ -110,7 +110,7 @@ class Job:
                 f"{self.out} is the finished table of another shard, model or options; name another --out, or leave "
                 "out --resume to replace it"
             )
-        return note["rows"] if note.get("job") == identity else None
+        return note["rows"] if note.get("job") == identity and are_untouched(note.get("touched", {})) else None
 
     def _claim(self, stack: ExitStack) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -181,7 +181,7 @@ class Job:
         with self._receipt.writing(self.out, note) as draft:
             finish(draft, results())
             if self.config.resume and not skipped:  # so that a job array can be sent again, to redo what is missing
-                note |= {"job": identity, "rows": count}
+                note |= {"job": identity, "rows": count, "touched": self._pieces.touched(self._rows)}
         return count
 
     def _say_what_is_kept(self) -> None:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chvit.data.images.ngff import chunk_checksum
+from chvit.data.images.rasters import sidecars
 from chvit.data.tables.manifest import Manifest, Skip
 from chvit.errors import InputError
 from chvit.files import atomic_write, stamp
@@ -46,13 +47,21 @@ class Skipped(NamedTuple):
 
 
 def _state(path: str) -> str:
-    return f"{os.path.realpath(path)} {chunk_checksum(path) if os.path.isdir(path) else stamp(path)}"
+    return f"{os.path.realpath(path)} {chunk_checksum(path) if os.path.isdir(path) else stamp(path, *sidecars(path))}"
+
+
+def are_untouched(stamps: dict[str, str]) -> bool:
+    return all(stamp(path) == then for path, then in stamps.items())
+
+
+def _touched(piece: Path) -> dict[str, str]:
+    with np.load(piece) as content:
+        return json.loads(content["touched"].tobytes())
 
 
 def _is_untouched(piece: Path, _stamp: str) -> bool:
     try:
-        with np.load(piece) as content:
-            return all(stamp(path) == then for path, then in json.loads(content["touched"].tobytes()).items())
+        return are_untouched(_touched(piece))
     except Exception:  # Whoever reads its rows says that it is damaged.
         return True
 
@@ -93,6 +102,11 @@ class Pieces:
                 parts += [(range(at, own.start), None)] * (own.start > at)
                 parts.append((range(max(at, own.start), at := min(own.stop, rows.stop)), file))
         return parts + [(range(at, rows.stop), None)] * (at < rows.stop)
+
+    def touched(self, rows: range) -> dict[str, str]:
+        """The stamps of the other files that these rows were read with. `digest` notices a sidecar that appears."""
+        found = (_touched(piece) for _, piece in self.cover(rows) if piece)
+        return {path: then for own in found for path, then in own.items() if os.path.exists(path)}
 
     def save(self, rows: range, results: Results, skipped: Sequence[Skipped], touched: dict[str, str]) -> None:
         texts, others = (

@@ -11,17 +11,19 @@ from torch import Tensor, nn
 
 from chvit.compiling import Compiled
 from chvit.data.batch import Batch
+from chvit.data.channels import refuse_idle_options
 from chvit.data.limits import check_tokens
 from chvit.data.pipeline import Pipeline
 from chvit.data.progress import track
 from chvit.data.tables.manifest import Manifest, Row, Skip
+from chvit.data.tables.sheet import ignore
 from chvit.data.windows import Window
 from chvit.devices import autocast, device_type
 from chvit.errors import InputError
 from chvit.inference import bare
 from chvit.inference.checks import InputCheck
 from chvit.inference.config import EmbedConfig, InferenceConfig, TableConfig
-from chvit.inference.normalising import Normalisation, ignore
+from chvit.inference.normalising import Normalisation
 from chvit.inference.reader import Chunk, Reader
 from chvit.models.layers.calls import Selection
 from chvit.models.layers.intake import without_statistics
@@ -34,6 +36,17 @@ from chvit.trained.probed import ProbedModel
 log = logging.getLogger("chvit")
 
 ModelLike = str | Path | nn.Module
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 class Runner:
@@ -52,6 +65,7 @@ class Runner:
         self.model = module if isinstance(module, TrainedModel) else bare.wrap(module, manifest, config, skip)
         self.reader = Reader(Manifest(manifest, config, self.model.reading), self.model.channel_names)
         self.manifest = self.reader.manifest
+        refuse_idle_options(self.manifest, self.reader.matcher)
         whole = maps or (self.model.segments and not isinstance(config, EmbedConfig))
         self.reader.blank &= not whole
         self.framing = self._framing(maps, whole)
@@ -64,6 +78,7 @@ class Runner:
         self.device = torch.device(device_type(config.accelerator))
         compile = self.device.type == "cuda" if compile is None else compile
         if compile and (reason := self.model.backbone.untraceable):
+            refuse_unused(config, True, reason, "compile")
             log.warning(f"The model cannot be compiled, and runs without: {reason}.")
             compile = False
         self._run = Compiled(self._read_out, compile, "The model", varying=True)
@@ -133,20 +148,18 @@ class Runner:
         if self._is_checked:
             InputCheck(self.model, self.reader, self._seen, self.normalisation.keeps_range, self.config.fit).start(rows)
         home = next(self.model.parameters()).device
-        modes = {module: module.training for module in self.model.modules()}
         if home.type == self.device.type and self.device.index is None:
             self.device = home
-        self.model.to(self.device).eval()
+        self.model.to(self.device)
         try:
             on_device = torch.cuda.device(self.device if self.device.type == "cuda" else -1)
             normalised_here = without_statistics(self.model) if self.normalisation.took_over else nullcontext()
-            with torch.no_grad(), on_device, normalised_here, autocast(self.config.precision, self.device):
+            precision = autocast(self.config.precision, self.device)
+            with evaluating(self.model), torch.no_grad(), on_device, normalised_here, precision:
                 yield
             self.reader.report_absent()
         finally:
             self.model.to(home)
-            for module, training in modes.items():
-                module.training = training
 
     def track(self, rows: Iterable[Row], description: str, total: int) -> Iterator[Row]:
         return track(rows, description, total, self.config.progress)

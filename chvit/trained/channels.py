@@ -72,13 +72,11 @@ def _remap_trained(model: Any, names: Sequence[str], sources: Sources, given: Ma
         reading.pop("plates", None)
     if (levels := reading.pop("levels", None)) and None not in sources and not given:
         reading["levels"] = [levels[source] for source in sources]
+    new_names = {old[at].casefold(): name for name, at in zip(names, sources, strict=True) if at is not None}
+    new_names |= {name.casefold(): name for name in names}
     if "channel_names" in reading:  # The planes of the training files, under their new names.
-        renamed = {old[at].casefold(): name for name, at in zip(names, sources, strict=True) if at is not None}
-        renamed |= {name.casefold(): name for name in names}
-        reading["channel_names"] = [renamed.get(name.casefold(), name) for name in reading["channel_names"]]
+        reading["channel_names"] = [new_names.get(name.casefold(), name) for name in reading["channel_names"]]
     if "rename" in reading:
-        new_names = {old[at].casefold(): name for name, at in zip(names, sources, strict=True) if at is not None}
-        new_names |= {name.casefold(): name for name in names}
         reading["rename"] = {key: new_names.get(name.casefold(), name) for key, name in reading["rename"].items()}
     if set(range(len(old))) - set(sources):
         reading["selected"] = True  # Files may still hold the dropped channels.

@@ -14,6 +14,7 @@ from chvit.errors import InputError
 IGNORE = -100  # the target of a pixel or an image that does not count
 NO_LABEL = np.iinfo(np.int32).min  # in a mask, where its file has no data
 CELL_SIDE = 96  # of a crop round a centre, where nothing else says
+FIGURES = ("mean", "std", "low", "high")  # the columns of `PixelStatistics.table`
 _FLAT = 1e-4  # of the channel's spread; below it a plane's own spread is rounding error
 _NARROWEST = 8  # an image's length over its breadth, where it is padded
 _COUNTED_AT_ONCE = 1 << 24  # pixels

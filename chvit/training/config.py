@@ -33,6 +33,9 @@ class RunConfig(SplitConfig):
         None, "Model", "Channel sampling. Default: balanced for hcs_* models, else none.", choices=HCS_MODES
     )
     max_channels: int | None = option(None, "Model", "The most channels that a draw keeps, as for a cube.", least=1)
+    keep_patches: float = option(
+        1.0, "Model", "Each step encodes a random share of every channel's patches, as 0.5.", least=0.001, most=1
+    )
     drop_path: float | None = option(None, "Model", "Stochastic depth. Default: 0.1.", least=0, below=1)
     embedding_std: float | None = option(
         None, "Model", "The deviation of new position and channel embeddings. Default: by the run's length.", least=0

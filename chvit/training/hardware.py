@@ -12,6 +12,7 @@ import torch
 from chvit.data.parallel import usable_cores
 from chvit.devices import check_gpus, device_type, launch
 from chvit.errors import InputError, require
+from chvit.runs.folder import RunFolder
 from chvit.training.config import RunConfig
 
 log = logging.getLogger("chvit")
@@ -64,15 +65,19 @@ class Speed(NamedTuple):
     static: bool
 
     @classmethod
-    def choose(cls, config: RunConfig, untraceable: str | None, on_gpu: bool) -> "Speed":
+    def choose(cls, config: RunConfig, run: RunFolder, untraceable: str | None, on_gpu: bool) -> "Speed":
+        """What is asked for and cannot be had is refused. A run that is resumed or repeated goes on without it."""
         steady = config.hcs in ("balanced", "none")
         compile = on_gpu if config.compile is None else config.compile
         cuda_graph = on_gpu and steady if config.cuda_graph is None else config.cuda_graph
         if untraceable and (compile or cuda_graph):
+            run.refuse_unused(config, bool(config.compile), untraceable, "compile")
+            run.refuse_unused(config, bool(config.cuda_graph), untraceable, "cuda_graph")
             log.warning(f"The step cannot be compiled or captured, and runs without: {untraceable}.")
             compile = cuda_graph = False
         elif cuda_graph and not (on_gpu and steady):
-            reason = f"its shapes vary with --hcs {config.hcs}; use --hcs balanced" if on_gpu else "there is no GPU"
+            reason = f"shapes vary with --hcs {config.hcs}, unlike with --hcs balanced" if on_gpu else "there is no GPU"
+            run.refuse_unused(config, True, reason, "cuda_graph")
             log.warning(f"The step cannot be captured as a CUDA graph, and runs without: {reason}.")
             cuda_graph = False
         return cls(compile, cuda_graph, steady and (compile or cuda_graph))

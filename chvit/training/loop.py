@@ -27,15 +27,10 @@ from chvit.training.checkpoint import LoopState, load_checkpoint, save_checkpoin
 from chvit.training.objectives.base import Objective
 from chvit.training.prepare import TrainingData
 from chvit.training.reporting import Reporter, make_logger
-from chvit_kernels.backends import repeatable_on_cpu
 
 log = logging.getLogger("chvit")
 
 _GPU_STEPS_PER_CHECK = 20  # reading the loss makes the host wait for the device
-
-
-class DivergedError(InputError):
-    """The loss or the weights stopped being finite."""
 
 
 def fit(
@@ -56,7 +51,8 @@ def fit(
     fabric = hardware.make_fabric(data.config)
     if data.config.logger is not None and is_first_process():
         loggers = [*loggers, make_logger(data.config, run.path)]
-    speed = hardware.Speed.choose(data.config, objective.untraceable, device_type(data.config.accelerator) == "cuda")
+    on_gpu = device_type(data.config.accelerator) == "cuda"
+    speed = hardware.Speed.choose(data.config, run, objective.untraceable, on_gpu)
     if speed.cuda_graph and hardware.topology(data.config) != (1, 1):
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # as PyTorch's notes ask, before DDP is captured
     fabric.launch()  # the ranks meet here, so each has looked at the folder before rank 0 writes to it
@@ -68,7 +64,7 @@ def fit(
         status = "failed"
         try:
             loop = _Loop(fabric, objective, speed, data, run, loggers, callbacks)
-            with hardware.advising(data.config), repeatable_on_cpu():  # A resumed run multiplies as its first part did.
+            with hardware.advising(data.config):
                 loop.train()
             status = "success"
         finally:
@@ -284,7 +280,7 @@ class _Loop:
             raise SystemExit(0)  # rank 0 reports, and its status is the run's; a failure here would cut it short
         self.run.update_record(status="diverged")
         kept = f"the checkpoint of step {self.saved_step:,} is kept" if self.saved_step else "no checkpoint was due yet"
-        raise DivergedError(
+        raise InputError(
             f"{what} turned NaN or infinite by step {self.state.step:,}, so the run stopped; {kept}. Pass --resume "
             f"with an --lr below {self.config.lr:g}, or with --clip-grad 1"
         )

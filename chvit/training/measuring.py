@@ -12,7 +12,7 @@ from chvit.data.splits import TRAIN
 from chvit.data.tables.manifest import Manifest
 from chvit.data.windows import Window
 from chvit.errors import InputError
-from chvit.trained.inputs import Framing, PixelStatistics
+from chvit.trained.inputs import FIGURES, Framing, PixelStatistics
 from chvit.trained.reading import is_same_scale
 
 _ROWS_PER_PLATE, _ROWS_FOR_LEVELS = 512, 256
@@ -58,11 +58,7 @@ def plates(images: ImageSet) -> dict[str, dict[str, dict[str, float]]] | None:
         return None
     return {
         plate: {
-            channel: {
-                key: value
-                for key, value in zip(("mean", "std", "low", "high"), row, strict=True)
-                if math.isfinite(value)
-            }
+            channel: {key: value for key, value in zip(FIGURES, row, strict=True) if math.isfinite(value)}
             for channel, row in zip(images.channels, table, strict=True)
         }
         for plate, table in zip(images.plate_names, images.tables.tolist(), strict=True)

@@ -98,6 +98,15 @@ def test_pages_of_no_stated_kind_are_ambiguous(tmp_path, how):
         np.testing.assert_array_equal(read(tmp_path / "a.tif", **options)[1], PIXELS)
 
 
+def test_a_cube_whose_shortest_end_may_be_a_side_is_not_guessed(tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros((83, 86, 224), np.uint8))
+    with pytest.raises(InputError, match="--channel-axis first or last"):
+        read(tmp_path / "a.npy")
+    assert read(tmp_path / "a.npy", literal=True)[0].shape == (83, 86, 224)
+    np.save(tmp_path / "a.npy", np.zeros((200, 180, 20), np.uint8))
+    assert read(tmp_path / "a.npy")[0].shape == (20, 200, 180)
+
+
 def test_npy_axes(tmp_path):
     for axis, stored in (("first", PIXELS), ("last", PIXELS.transpose(1, 2, 0))):
         np.save(tmp_path / "a.npy", stored)

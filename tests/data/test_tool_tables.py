@@ -46,6 +46,25 @@ def test_cellprofiler_5_picks_a_plane_by_its_axes(tmp_path, channel):
     equal(pixels(tmp_path, row)[1], TZCYX[1, 2, 1:])
 
 
+@pytest.mark.parametrize("frame", ["1.00E+00", "1,0", "\uff11"])
+def test_a_frame_is_a_number_however_a_spreadsheet_spells_it(tmp_path, frame):
+    equal(pixels(tmp_path, {"path": "all.ome.tif", "frame": frame}, stack="max")[1], TZCYX[1].max(0))
+
+
+def test_flat_fields_and_objects_are_found_in_a_header_of_words():
+    row = {"File Name Dna": "dna.tif", "File Name Illum Dna": "dna.tif", "Objects File Name Nuclei": "cells.tif"}
+    assert centres(row) == CENTRES
+    assert Manifest("m.csv").channels == Manifest("m.csv").files.flat_fields == ["Dna"]
+    (cell,) = Manifest(write_table("m.csv", [row | {"Object Number": 2, "x": 5, "y": 6}]))
+    assert cell.cell.number == 2
+
+
+def test_a_header_alone_lists_no_images(tmp_path):
+    (tmp_path / "m.csv").write_text("FileName_DNA,ObjectsFileName_Nuclei\n")
+    with pytest.raises(InputError, match="lists no images"):
+        list(Manifest("m.csv"))
+
+
 def test_a_score_is_no_slice(tmp_path):
     equal(pixels(tmp_path, {"FileName_DNA": "dna.tif", "Z_DNA": -1.7})[1], TZCYX[0, 0, :1])
 

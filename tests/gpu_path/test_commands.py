@@ -88,6 +88,7 @@ RUNS = {
     "dino": ("pretrain",),
     "mae": ("pretrain", "--method", "mae"),
     "axial": ("train", "--model-args", "attention=axial"),
+    "isolated, half": ("train", "--model-args", "attention=isolated", "--keep-patches", 0.5),
     "masked": ("train", "--reconstruct", 0.5, "--accumulate", 2),
     "vit": ("train", "--model", "hcs_vit_small", "--rotations", "any", "--clip-grad", 1),
     "fan": ("train", "--model", "hcs_fan_small_12_p16_224"),

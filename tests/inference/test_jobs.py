@@ -191,6 +191,34 @@ def test_a_row_whose_sidecar_has_appeared_is_done_again(rows):
     assert_same("out.parquet")
 
 
+def test_a_finished_table_is_done_again_when_a_sidecar_appears_changes_or_goes(rows):
+    run("out.parquet", bare(**FIXED), resume=True)
+    for scale in 0.5, 0.25, None:
+        before, band = read("out.parquet")[1], f'<PAMRasterBand band="1"><Scale>{scale}</Scale></PAMRasterBand>'
+        Path("0_ER.tif.aux.xml").write_text(f"<PAMDataset>{band}</PAMDataset>")
+        if scale is None:
+            os.remove("0_ER.tif.aux.xml")
+        run("out.parquet", bare(**FIXED), resume=True)
+        run("plain.parquet", bare(**FIXED))
+        assert_same("out.parquet")
+        assert np.abs(read("out.parquet")[1] - before).max() > 1e-3
+
+
+def test_a_finished_table_is_done_again_when_a_header_beside_its_pixels_changes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.random.default_rng(0).integers(100, 900, (2, 16, 16), np.uint16).tofile("a.img")
+    write_table("fields.csv", [{"path": "a.img"}])
+    header = "ENVI\nsamples = 16\nlines = 16\nbands = 2\ndata type = 12\ninterleave = bsq\nband names = {%s}\n"
+    found = []
+    for names in "DNA, ER", "ER,  DNA":
+        Path("a.hdr").write_text(header % names)
+        run("out.parquet", bare(**FIXED), resume=True)
+        found.append(read("out.parquet")[1])
+    assert np.abs(found[0] - found[1]).max() > 1e-3
+    model, sizes = counting(**FIXED)
+    assert run("out.parquet", model, resume=True) == 1 and not sizes
+
+
 @pytest.mark.parametrize("out", ["out.parquet", "out.csv", "out.h5ad"])
 @pytest.mark.parametrize("share", [0.7, 0.95])
 def test_a_full_disk_keeps_the_earlier_table(rows, out, share):

@@ -2,15 +2,19 @@
 
 import shutil
 
+import numpy as np
 import pytest
+import tifffile
 import yaml
 
 import chvit
+from chvit.analysis import probe
 from chvit.errors import InputError
-from chvit.inference import embed, evaluate, predict
+from chvit.inference import embed, evaluate, measure, predict
 from chvit.training import train
 from chvit.training.config import TrainConfig
-from tests.data.plates import TINY, make_blobs, make_plate, read_table, write_table
+from tests.data.plates import TINY, make_blobs, make_plate, plate_pixels, read_table, write_table
+from tests.inference.screens import bare, make_screen, read
 
 
 @pytest.fixture(scope="module")
@@ -38,13 +42,91 @@ def test_a_run_that_starts_from_another_treats_pixels_alike(trained, tmp_path):
     assert read_table(tmp_path / "a/splits.csv") == read_table(run / "splits.csv")
 
 
-def test_eval_says_when_it_cannot_tell_the_training_rows(trained, tmp_path, caplog):
+def test_eval_refuses_where_it_cannot_tell_the_training_rows(trained, tmp_path):
     table, manifest, run = trained
     run = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("splits.npz"))  # as format 2 has it
     assert evaluate(run, manifest, tmp_path)["images"] < len(table)
-    assert "training rows" not in caplog.text
-    assert evaluate(run, write_table(manifest.with_name("sorted.csv"), table[::-1]), tmp_path)["images"] == len(table)
-    assert "any training rows among them" in caplog.text
+    with pytest.raises(InputError, match="pass --split all if none"):
+        evaluate(run, other := write_table(manifest.with_name("sorted.csv"), table[::-1]), tmp_path)
+    assert evaluate(run, other, tmp_path, split="all")["images"] == len(table)
+
+
+@pytest.mark.parametrize("command", ["probe", "train"])
+def test_a_new_split_is_refused_where_it_could_hold_out_training_rows(trained, tmp_path, command):
+    table, manifest, run = trained
+    run = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("splits.npz"))
+
+    def start(model, rows, name):
+        path, options = write_table(manifest.with_name(f"{name}.csv"), rows), {"epochs": 1, "accelerator": "cpu"}
+        if command == "probe":
+            probe(model, path, tmp_path / name, **options)
+        else:
+            train(path, tmp_path / name, init=str(model), **options)
+        return [row["split"] for row in read_table(tmp_path / name / "splits.csv")]
+
+    with pytest.raises(InputError, match="name a copy of its model"):
+        start(run, table[::-1], "sorted")
+    assert "val" in start(shutil.copy(run / "model.safetensors", tmp_path), table[::-1], "copied")
+    assert "val" in start(run, [row | {"label": f"other {row['label']}"} for row in table], "relabelled")
+
+
+@pytest.mark.parametrize("option", [{"stack": "max"}, {"channel_axis": "first"}])
+def test_an_option_for_axes_that_no_file_has_is_refused(trained, tmp_path, option):
+    _, manifest, run = trained
+    with pytest.raises(InputError, match=r"has no effect, since no file of .* has such an axis"):
+        train(manifest, tmp_path / "run", **TINY, **option)
+    with pytest.raises(InputError, match="has no effect"):
+        embed(run, manifest, tmp_path / "e.csv", **option)
+    with pytest.raises(InputError, match="has no effect"):
+        measure(manifest, tmp_path / "s.json", **option)
+
+
+def test_one_stack_among_plain_files_is_enough_and_the_model_then_takes_plain_ones(tmp_path):
+    table, manifest = make_plate(tmp_path, rows=70)
+    stack = np.stack([plate_pixels(67)[0]] * 2)
+    tifffile.imwrite(tmp_path / table[67]["FileName_DNA"], stack, imagej=True, metadata={"axes": "ZYX"})
+    train(manifest, tmp_path / "run", stack="max", **TINY | {"epochs": 1})
+    assert embed(tmp_path / "run", manifest, tmp_path / "a.csv", stack="max", shard="0/7") == 10
+    assert embed(tmp_path / "run", write_table(tmp_path / "plain.csv", table[:8]), tmp_path / "b.csv") == 8
+
+
+def test_a_stack_of_labels_is_a_use_for_the_option(tmp_path):
+    _, manifest = make_screen(tmp_path, 1)
+    labels = np.stack([tifffile.imread(tmp_path / "objects.tif")] * 2)
+    tifffile.imwrite(tmp_path / "objects.tif", labels, imagej=True, metadata={"axes": "ZYX"})
+    assert embed(bare(), manifest, tmp_path / "e.csv", stack="max") == 3
+
+
+def test_a_channel_axis_or_a_new_name_must_fit_some_file(tmp_path):
+    for name, stains in ("a", ["DNA", "ER"]), ("b", ["Hoechst", "ER"]):
+        metadata = {"axes": "CYX", "Channel": {"Name": stains}}
+        tifffile.imwrite(tmp_path / f"{name}.ome.tif", plate_pixels(0)[:2], metadata=metadata)
+    manifest = write_table(tmp_path / "m.csv", [{"path": "a.ome.tif"}, {"path": "b.ome.tif"}])
+    assert embed(bare(), manifest, tmp_path / "e.csv", rename="hoechst=DNA", channel_axis="first") == 2
+    with pytest.raises(InputError, match="--channel-axis has no effect"):
+        embed(bare(), manifest, tmp_path / "e.csv", rename="hoechst=DNA", channel_axis="last")
+    with pytest.raises(InputError, match=r"--rename names the unknown channel 'DAPI'.* has DNA, ER, Hoechst"):
+        embed(bare(), manifest, tmp_path / "e.csv", rename="hoechst=DNA,DAPI=DNA")
+
+
+def test_channels_sets_the_order_for_weights_that_name_none(trained, tmp_path):
+    table, manifest, _ = trained
+    model = chvit.channelvit_tiny(img_size=16, patch_size=8, **TINY["model_args"])
+    turned = write_table(manifest.with_name("turned.csv"), [dict(reversed(row.items())) for row in table])
+    embed(model, manifest, tmp_path / "a.parquet")
+    embed(model, turned, tmp_path / "b.parquet", channels="DNA,ER,Mito")
+    np.testing.assert_array_equal(read(tmp_path / "a.parquet")[1], read(tmp_path / "b.parquet")[1])
+
+
+def test_a_model_that_cannot_be_compiled_is_refused_the_flag(trained, tmp_path):
+    model = chvit.multivit_tiny(img_size=16, patch_size=8, **TINY["model_args"])
+    with pytest.raises(InputError, match="--compile has no effect, since a MultiViT"):
+        embed(model, trained[1], tmp_path / "e.csv", compile=True)
+
+
+def test_a_region_that_cannot_be_held_out_is_refused(tmp_path):
+    with pytest.raises(InputError, match="lower --region"):
+        train(make_blobs(tmp_path, [(32, 32)])[1], tmp_path / "run", region=32, img_size=16, **TINY)
 
 
 @pytest.mark.parametrize("write", [embed, predict])

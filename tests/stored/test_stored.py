@@ -5,12 +5,18 @@ import json
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
+import tifffile
 import torch
 
 import chvit
+from chvit.inference import embed
 from chvit.training import pretrain, train
+from tests.data.plates import write_table
+from tests.data.test_declared import write_raster
+from tests.inference.screens import read
 from tests.stored.outputs import embedded, outputs
 
 ARCHIVES = {path.name.removesuffix(".tar.xz"): path for path in sorted(Path(__file__).parent.glob("format_*.tar.xz"))}
@@ -99,3 +105,39 @@ def test_the_changelogs_flags_repeat_a_run_of_format_1(expected):
         "plate.csv", "again", config="train/config.yaml", as_stored=True, model_args={"resample_native": True}
     )
     assert_same(outputs(model.eval()), expected("finished"))
+
+
+def paletted(stored):
+    tifffile.imwrite(
+        "a.tif",
+        stored,
+        photometric="palette",
+        colormap=np.random.default_rng(0).integers(0, 65536, (3, 256), np.uint16),
+    )
+    return "a.tif"
+
+
+def calibrated(stored):
+    tifffile.imwrite("a.tif", stored, imagej=True, metadata={"cf": 0, "c0": 200.0, "c1": -0.5})
+    return "a.tif"
+
+
+def of_sentinel_2(stored):
+    Path("MTD_MSIL2A.xml").write_text('<Product><BOA_ADD_OFFSET band_id="1">-50</BOA_ADD_OFFSET></Product>')
+    return write_raster("T33TWL_20220601T100031_B02.jp2", stored[None], "JP2OpenJPEG", quality=100, reversible=True)
+
+
+@pytest.mark.parametrize("release", ["format_2"])
+@pytest.mark.parametrize("write", [paletted, calibrated, of_sentinel_2])
+def test_a_model_of_format_2_still_gets_the_stored_numbers(expected, write):
+    def features(path, **options):
+        manifest = write_table("new.csv", [{"path": path}])
+        names = "DNA,ER,Mito" if options and write is paletted else "DNA"
+        embed("classifier", manifest, "e.parquet", channel_names=names, check_input=False, **options)
+        return read("e.parquet")[1]
+
+    stored = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    np.save("plain.npy", stored)
+    wanted, path = features("plain.npy"), write(stored)
+    np.testing.assert_array_equal(features(path), wanted)
+    assert np.abs(features(path, literal=False) - wanted).max() > 1e-3

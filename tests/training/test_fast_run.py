@@ -15,11 +15,12 @@ from torch.utils._pytree import tree_map_only
 import chvit
 from chvit.data.loader import TrainingBatches
 from chvit.data.pipeline import Pipeline
+from chvit.errors import InputError
 from chvit.inference import embed, evaluate
 from chvit.step import Part, Step
 from chvit.trained.inputs import Framing
 from chvit.training import pretrain, train
-from chvit_kernels import use_backend
+from chvit_kernels import cpu, use_backend
 from tests.data.plates import make_blobs, read_table
 from tests.data.test_loader import image_set
 
@@ -189,13 +190,17 @@ def test_the_whole_step_runs_on_fake_tensors_so_it_reads_no_value(tmp_path, comp
 def test_a_run_says_what_it_uses_and_why_not_more(tmp_path, caplog):
     caplog.set_level(logging.INFO, "chvit")
     manifest, options = plate(tmp_path, rows=8), SMALL | {"accelerator": "cpu", "epochs": 1}
-    train(manifest, tmp_path / "run", cuda_graph=True, **options)
+    with pytest.raises(InputError, match="--cuda-graph has no effect, since there is no GPU"):
+        train(manifest, tmp_path / "run", cuda_graph=True, **options)
+    train(manifest, tmp_path / "run", **options)
+    train(manifest, tmp_path / "run", resume=True, cuda_graph=True)  # as if it had been started on a GPU
     assert caplog.text.count("cannot be captured as a CUDA graph, and runs without: there is no GPU") == 1
-    assert "Each step: not compiled, not captured, 72 tokens. Backends: add_layer_norm torch;" in caplog.text
+    taken = "cpu" if cpu.expected_to_win(torch.empty(0)) else "torch"
+    assert f"Each step: not compiled, not captured, 72 tokens. Backends: add_layer_norm {taken};" in caplog.text
     assert "% waiting for data" in caplog.text
     assert 0 < float(read_table(tmp_path / "run/metrics.csv")[0]["data_wait"]) < 1
-    train(manifest, tmp_path / "multi", model="multivit_tiny", compile=True, **options)
-    assert caplog.text.count("cannot be compiled or captured, and runs without: a MultiViT") == 1
+    with pytest.raises(InputError, match="--compile has no effect, since a MultiViT"):
+        train(manifest, tmp_path / "multi", model="multivit_tiny", compile=True, **options)
 
 
 def test_embed_and_eval_compile_once_whatever_the_batches_hold(tmp_path, compiler):

@@ -10,7 +10,7 @@ import chvit
 from chvit.errors import InputError
 from chvit.step import Step
 from chvit.training import pretrain, train
-from chvit.training.objectives.masked import as_patches, visible_patches
+from chvit.training.objectives.masked import as_patches
 from tests.data.plates import read_table
 from tests.training.test_fast_run import SMALL, Stop, assert_same, compiler, how, plate  # noqa: F401
 
@@ -34,13 +34,6 @@ def first_step(monkeypatch, manifest, **options):
             manifest, manifest.parent / "run", **OPTIONS | MAE | {"accelerator": "cpu", "compile": False} | options
         )
     return taken
-
-
-def test_each_channel_draws_its_own_patches_evenly():
-    seeds, channels = np.repeat(np.arange(2000, dtype=np.uint64), 2), np.tile([0, 1], 2000)
-    drawn = visible_patches(seeds, channels, 16, 4)
-    assert (np.diff(drawn) > 0).all() and (drawn[::2] == drawn[1::2]).all(1).mean() < 0.01
-    assert np.abs(np.bincount(drawn.ravel()) / len(drawn) - 0.25).max() < 0.03
 
 
 @pytest.mark.parametrize("mixed", [False, True])

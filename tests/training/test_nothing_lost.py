@@ -150,7 +150,7 @@ def test_a_dead_worker(plate):
 
 def test_the_cache_holds_each_file_once_keeps_its_limit_and_can_be_cleared(plate, caplog, monkeypatch):
     expected, images = train(plate, "a", **TINY), 60 * 16 * 16 * 2
-    train(plate, "b", nodata=0, stack="max", **TINY)
+    train(plate, "b", nodata=0, literal=True, **TINY)
     assert cached_bytes() == images
     assert "cleared" in CliRunner().invoke(app, ["cache", "--clear"]).output and cached_bytes() == 0
     same(train(plate, "c", cache_limit=images / 2 / 1e9, **TINY), expected)

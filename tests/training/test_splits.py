@@ -11,7 +11,7 @@ from chvit.analysis import probe
 from chvit.errors import InputError
 from chvit.inference import evaluate
 from chvit.training import train
-from tests.data.plates import TINY, make_plate, read_table, write_table
+from tests.data.plates import TINY, make_blobs, make_plate, read_table, write_table
 
 SIDE = 8
 QUICK = {"model_args": {"embed_dim": 16, "depth": 1, "num_heads": 1}, "epochs": 1, "accelerator": "cpu"}
@@ -100,6 +100,15 @@ def test_eval_knows_its_rows_after_the_table_is_edited_and_the_files_are_renamed
     assert evaluate("run", write_table("other.csv", cells([16, 18])))["split"] == "all"
 
 
+@pytest.mark.parametrize("held", ["val", "test"])
+def test_a_split_column_is_remembered_for_a_table_without_one(held):
+    trained(cells(range(12), split=lambda field: "train" if field < 8 else held))
+    scores = evaluate("run", write_table("plain.csv", cells(range(11, -1, -1))))
+    assert (scores["split"], scores["images"]) == (held, 16)
+    probe("run", "plain.csv", "probe", epochs=1)
+    assert splits("probe").tolist() == [held] * 16 + ["train"] * 32
+
+
 def test_a_probe_and_a_new_run_keep_the_split_and_so_does_its_resume():
     rows = cells(range(20))
     first = trained(rows, seed=5)
@@ -113,6 +122,17 @@ def test_a_probe_and_a_new_run_keep_the_split_and_so_does_its_resume():
     Path("tuned/splits.csv").unlink()
     train("tuned.csv", "tuned", resume=True, epochs=2)
     assert (splits("tuned") == tuned).all()
+
+
+def test_a_scene_keeps_its_regions_on_resume_and_under_init(tmp_path):
+    _, manifest = make_blobs(tmp_path, [(96, 96)])
+    train(manifest, "run", img_size=16, seed=5, **QUICK)
+    first = splits("run")
+    train(manifest, "run", resume=True, epochs=2)
+    train(manifest, "tuned", init="run", epochs=1)
+    train(manifest, "afresh", img_size=16, **QUICK)
+    assert "val" in first and first.tolist() == splits("run").tolist() == splits("tuned").tolist()
+    assert (splits("afresh") != first).any()
 
 
 def test_a_model_that_has_learnt_every_label_cannot_be_scored():

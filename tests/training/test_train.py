@@ -26,7 +26,7 @@ from chvit.options import read_config
 from chvit.runs import schedules
 from chvit.runs.schedules import default_batch_size
 from chvit.training.config import RunConfig, TrainConfig
-from chvit.training.loop import DivergedError, fit
+from chvit.training.loop import fit
 from chvit.training.objectives.base import Objective
 from chvit.training.prepare import prepare
 from chvit.training.resuming import open_run
@@ -210,7 +210,7 @@ def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, plate, s
     with pytest.raises(Stop):
         train(plate[1], tmp_path / "good", callbacks=[At(3)], **options)
     poison = At(step, lambda objective: objective.model.head.bias.data.fill_(math.nan))
-    with pytest.raises(DivergedError, match=f"{what} turned NaN.*checkpoint of step 2 is kept"):
+    with pytest.raises(InputError, match=f"{what} turned NaN.*checkpoint of step 2 is kept"):
         train(plate[1], tmp_path / "run", callbacks=[poison], **options)
     for name in ("model.safetensors", "checkpoint.safetensors"):
         torch.testing.assert_close(

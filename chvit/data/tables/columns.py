@@ -15,8 +15,8 @@ log = logging.getLogger("chvit")
 
 Places = dict[str, int]  # of one image's columns, by their kind
 
-_KINDS = "file ?name|path ?name|url|frame|channel|series|seriesname|width|md5digest|c|z|t|zplane|timepoint"
-_COLUMN = re.compile(rf"(?:image[_ -])?(objects)?({_KINDS})[_ -](.+)", re.IGNORECASE)
+_KINDS = "file ?name|path ?name|url|frame|channel|series ?name|series|width|md5digest|c|z|t|zplane|timepoint"
+_COLUMN = re.compile(rf"(?:image[_ -])?(objects[_ -]?)?({_KINDS})[_ -](.+)", re.IGNORECASE)
 _VERSION_5 = {"c": "channel", "z": "z", "zplane": "z", "t": "time", "timepoint": "time"}
 _NO_STAIN = re.compile(r"masks?|labels?|objects|segmentation|.*(outlines?|overlay)")  # CellMask is a dye.
 _ALL_PLANES = ("-2", "-2.0")  # in `Channel_`
@@ -117,7 +117,7 @@ class FileColumns:
         for folded, name in names.items():
             if folded.startswith("illum") or folded.endswith("illum"):
                 stain = folded.removeprefix("illum").removesuffix("illum")
-                owners = [names[own] for own in (stain, f"orig{stain}", stain.strip("_")) if own in names]
+                owners = [names[own] for own in (stain, f"orig{stain}", stain.strip("_ -")) if own in names]
                 if owners:
                     flats[owners[0]] = self.stains.pop(name)
                 elif not self._literal:

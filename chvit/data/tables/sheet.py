@@ -23,6 +23,10 @@ _UNAMBIGUOUS = re.compile(r"[0-9]{1,9}(\.([0-9]{1,2}|[0-9]{4,}))?")  # three dec
 Skip = Callable[[int, Sequence[str], InputError], None]
 
 
+def ignore(number: int, cells: Sequence[str], error: InputError) -> None:
+    """A `Skip` for passes that leave bad rows to a later one."""
+
+
 def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", fold(name))
 

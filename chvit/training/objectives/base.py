@@ -12,6 +12,7 @@ from chvit.data.batch import Batch, uniform
 from chvit.data.pipeline import Pipeline
 from chvit.models.base import Backbone
 from chvit.runs.schedules import Progress
+from chvit.training.objectives.patches import patch_counts
 
 _DROP_PATH_STREAM = 1 << 20  # clear of the streams of augmented views
 
@@ -76,10 +77,12 @@ def drop_path_factors(backbone: Backbone, seeds: np.ndarray) -> Tensor | None:
     return floats(np.concatenate(factors, 1), backbone.weight_device)
 
 
-def count_tokens(backbone: Backbone, keep: Tensor, side: int) -> int:
-    """The tokens that the encoder gets for these images; 0 for a model that is built on a CNN."""
+def count_tokens(backbone: Backbone, keep: Tensor, side: int, share: float = 1.0) -> int:
+    """The tokens that the encoder gets for this `share` of the patches; 0 for a model that is built on a CNN."""
     if backbone.patch_size is None:
         return 0
-    images, planes, patches = len(keep), int(keep.sum()), (side // backbone.patch_size) ** 2
-    counts = {"tokens": images + planes * patches, "branches": planes * (1 + patches), "mixed": images * (1 + patches)}
-    return counts[backbone.reads]
+    images, planes, extra = len(keep), int(keep.sum()), getattr(backbone, "num_extra_tokens", 1)
+    sequences = planes if backbone.reads == "branches" or getattr(backbone, "attention", None) == "isolated" else images
+    return (
+        sequences * extra + (images if backbone.reads == "mixed" else planes) * patch_counts(backbone, side, share)[1]
+    )

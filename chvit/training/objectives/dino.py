@@ -18,6 +18,7 @@ from chvit.trained.model import RunPlan, TrainedModel
 from chvit.training.config import PretrainConfig
 from chvit.training.objectives.base import Objective, count_tokens
 from chvit.training.objectives.multicrop import GLOBAL_CROPS, Crop, MultiCrop, crop_features, views_plan
+from chvit.training.objectives.patches import check_share
 
 _STUDENT_TEMPERATURE = 0.1
 _CENTRE_MOMENTUM = 0.9
@@ -70,6 +71,7 @@ class Dino(Objective):
 
     def __init__(self, model: TrainedModel, pipeline: Pipeline, augment: Augmentation, config: PretrainConfig) -> None:
         super().__init__()
+        check_share(model.backbone, pipeline.size, config.keep_patches)
         self.student, self.student_head = model, PrototypeHead(model.backbone.num_features, config)
         self.teacher = copy.deepcopy(model).requires_grad_(False).eval()
         self.teacher_head = copy.deepcopy(self.student_head).requires_grad_(False)
@@ -83,18 +85,20 @@ class Dino(Objective):
         return self
 
     def tokens(self, batch: Batch) -> int:
-        groups = self.crop.groups(self.student.framing.img_size)
-        return sum(len(views) * count_tokens(self.student.backbone, batch.keep, size) for views, size in groups)
+        backbone, groups = self.student.backbone, self.crop.groups(self.student.framing.img_size)
+        return sum(
+            len(own) * count_tokens(backbone, batch.keep, size, self.config.keep_patches) for own, size in groups
+        )
 
     def prepare(self, batch: Batch, progress: Progress | None = None) -> Inputs:
         if progress is not None:
             self._temperature, _ = teacher_schedule(self.config, progress)
         prepared = self.pipeline.prepare(batch, self.training)
-        planes, groups = len(prepared.planes.pixels), self.crop.groups(self.pipeline.size)
+        planes = len(prepared.planes.pixels)
         return Inputs(
             prepared,
             self.crop.draw(batch.seeds, batch.keep.shape[1], batch.device),
-            [views_plan(self.student, batch.keep, planes, len(views), size) for views, size in groups],
+            self.crop.plans(self.student, batch, planes, self.pipeline.size),
             # The teacher has a plan of its own, since the student's may lack channels that input dropout took.
             views_plan(self.teacher, batch.keep, planes, GLOBAL_CROPS, self.pipeline.size),
             self.crop.drop_path(self.student, batch.seeds),

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chvit.data.batch import Batch, Drawn, uniform
+from chvit.data.batch import Batch, Drawn
 from chvit.data.pipeline import Pipeline, Prepared
 from chvit.errors import InputError
 from chvit.models.decoder import Decoder
@@ -17,13 +17,13 @@ from chvit.runs import report
 from chvit.runs.schedules import Progress
 from chvit.trained.model import RunPlan, TrainedModel
 from chvit.training.config import RunConfig
-from chvit.training.objectives.base import Objective, drop_path_factors
+from chvit.training.objectives.base import Objective, count_tokens, drop_path_factors
 from chvit.training.objectives.criterion import Criterion
+from chvit.training.objectives.patches import draw_patches, patch_counts
 from chvit.training.objectives.supervised import Supervised
 from chvit_kernels.runtime import to_device
 
 _FOURIER_WEIGHT = 0.01
-_PATCH_STREAM = 1 << 21  # clear of the streams of augmented views and of drop-path
 _DRAWN_CHANNELS = 8
 
 
@@ -39,12 +39,6 @@ class Inputs(NamedTuple):
     visible: Tensor
     weights: Tensor
     drop_path: Tensor | None
-
-
-def visible_patches(seeds: np.ndarray, channels: np.ndarray, patches: int, count: int) -> np.ndarray:
-    """[K, count], in rising order. A plane's draw depends on its image's seed and its channel alone."""
-    scores = uniform(seeds ^ (channels.astype(np.uint64) << np.uint64(40)), _PATCH_STREAM, patches)
-    return np.sort(scores.argsort(1)[:, :count], 1)
 
 
 def as_patches(planes: Tensor, size: int) -> Tensor:
@@ -80,8 +74,8 @@ class Masked(Objective):
         backbone, self.size = model.backbone, model.backbone.patch_size or 1
         self.model, self.pipeline, self.criterion, self.label_weight = model, pipeline, criterion, label_weight
         self.untraceable, self.metric = backbone.untraceable, "loss" if criterion is None else model.task.metric
-        self.patches = (model.framing.img_size // self.size) ** 2
-        self.visible = max(1, int((1 - hidden) * self.patches + 1e-9))
+        self.share = 1 - hidden
+        self.patches, self.visible = patch_counts(backbone, model.framing.img_size, self.share)
         if self.visible == self.patches and (config.hcs == "none" or len(model.channel_names) == 1):
             raise InputError(
                 f"--reconstruct {hidden:g} hides none of a channel's {self.patches} patch(es), and no channel is "
@@ -100,19 +94,14 @@ class Masked(Objective):
         self.model.save(path)
 
     def tokens(self, batch: Batch) -> int:
-        planes = int((batch.drawn.keep if batch.drawn else batch.keep).sum())
-        return len(batch) * (1 + self.model.backbone.config.get("memory_tokens", 0)) + planes * self.visible
+        keep = batch.drawn.keep if batch.drawn else batch.keep
+        return count_tokens(self.model.backbone, keep, self.pipeline.size, self.share)
 
     def prepare(self, batch: Batch, progress: Progress | None = None) -> Inputs:
         model, prepared, side = self.model, self.pipeline.prepare(batch, self.training), self.pipeline.size
         planes, (drawn, capacity) = len(prepared.planes.pixels), batch.drawn or Drawn(batch.keep, 0)
         image, channel = batch.keep.nonzero().T
-        visible = torch.arange(self.visible).repeat(planes, 1)
-        # Axial attention joins a patch across the channels, so there they all keep the same ones.
-        streams = channel.numpy() * (not self.is_axial)
-        visible[: len(image)] = torch.from_numpy(
-            visible_patches(batch.seeds[image.numpy()], streams, self.patches, self.visible)
-        )
+        visible = draw_patches(model.backbone, batch.seeds, batch.keep, planes, side, self.share)
         hidden = torch.zeros(len(visible), self.patches)
         hidden[: len(image)] = 1
         hidden[: len(image)].scatter_(

@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chvit.data.augment import Augmentation, View, floats
-from chvit.data.batch import uniform
+from chvit.data.batch import Batch, uniform
 from chvit.models.layers.calls import Selection, ranks
 from chvit.models.layers.sequences import join
 from chvit.models.official_methods import OfficialMethods
 from chvit.trained.model import RunPlan, TrainedModel
 from chvit.training.config import PretrainConfig
 from chvit.training.objectives.base import drop_path_factors
+from chvit.training.objectives.patches import draw_patches
 
 GLOBAL_CROPS = 2
 _BLUR_CHANCES = (1.0, 0.1, 0.5)  # of the first global view, the second, and each local one
@@ -73,8 +74,23 @@ class MultiCrop:
 
     def drop_path(self, model: TrainedModel, seeds: np.ndarray) -> Tensor | None:
         """[V * B, R], view after view."""
-        view_seeds = uniform(seeds, _SEED_STREAM, GLOBAL_CROPS + self.config.local_crops).T.ravel() * 2.0**53
-        return drop_path_factors(model.backbone, view_seeds.astype(np.uint64))
+        return drop_path_factors(model.backbone, self._view_seeds(seeds).ravel())
+
+    def plans(self, student: TrainedModel, batch: Batch, planes: int, side: int) -> list[RunPlan]:
+        """For the stacks of `apply`. In training, each view keeps its own draw of the share of the patches."""
+        share, plans = self.config.keep_patches if student.training else 1, []
+        for views, size in self.groups(side):
+            patches, seeds = None, self._view_seeds(batch.seeds)[views]
+            if share < 1:
+                patches = torch.cat(
+                    [draw_patches(student.backbone, own, batch.keep, planes, size, share) for own in seeds]
+                )
+            plans.append(views_plan(student, batch.keep, planes, len(views), size, patches))
+        return plans
+
+    def _view_seeds(self, seeds: np.ndarray) -> np.ndarray:
+        """[V, B]"""
+        return (uniform(seeds, _SEED_STREAM, GLOBAL_CROPS + self.config.local_crops).T * 2.0**53).astype(np.uint64)
 
 
 def _blur_taps(seeds: np.ndarray, view: int, most: float) -> np.ndarray:
@@ -86,10 +102,12 @@ def _blur_taps(seeds: np.ndarray, view: int, most: float) -> np.ndarray:
     return taps / taps.sum(1, keepdims=True)
 
 
-def views_plan(model: TrainedModel, keep: Tensor, planes: int, views: int, size: int) -> RunPlan:
+def views_plan(
+    model: TrainedModel, keep: Tensor, planes: int, views: int, size: int, patches: Tensor | None = None
+) -> RunPlan:
     """For one stack of `MultiCrop.apply`, where the batch has `planes` planes with its padding."""
     source = torch.cat([ranks(keep) + view * planes for view in range(views)])
-    return model.plan(Selection.stacked(keep.repeat(views, 1), size, views * planes, source))
+    return model.plan(Selection.stacked(keep.repeat(views, 1), size, views * planes, source), patches=patches)
 
 
 def crop_features(

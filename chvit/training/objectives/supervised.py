@@ -12,6 +12,7 @@ from chvit.runs.schedules import Progress
 from chvit.trained.model import RunPlan, TrainedModel
 from chvit.training.objectives.base import Objective, count_tokens, drop_path_factors
 from chvit.training.objectives.criterion import Criterion
+from chvit.training.objectives.patches import check_share, draw_patches
 
 
 class Inputs(NamedTuple):
@@ -21,14 +22,20 @@ class Inputs(NamedTuple):
 
 
 class Supervised(Objective):
-    def __init__(self, model: TrainedModel, pipeline: Pipeline, criterion: Criterion) -> None:
+    """Training steps encode the `share` of each plane's patches, and validation all of them."""
+
+    def __init__(self, model: TrainedModel, pipeline: Pipeline, criterion: Criterion, share: float = 1.0) -> None:
         super().__init__()
-        self.model, self.pipeline, self.criterion = model, pipeline, criterion
+        check_share(model.backbone, pipeline.size, share)
+        self.model, self.pipeline, self.criterion, self.share = model, pipeline, criterion, share
         self.untraceable, self.metric = model.backbone.untraceable, model.task.metric
 
     def prepare(self, batch: Batch, progress: Progress | None = None) -> Inputs:
         prepared = self.pipeline.prepare(batch, self.training)
-        plan = self.model.plan(Selection.stacked(batch.keep, self.pipeline.size, len(prepared.planes.pixels)))
+        planes, side, patches = len(prepared.planes.pixels), self.pipeline.size, None
+        if self.training and self.share < 1:
+            patches = draw_patches(self.model.backbone, batch.seeds, batch.keep, planes, side, self.share)
+        plan = self.model.plan(Selection.stacked(batch.keep, side, planes), patches=patches)
         return Inputs(prepared, plan, drop_path_factors(self.model.backbone, batch.seeds))
 
     def logits_and_targets(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -46,7 +53,7 @@ class Supervised(Objective):
         return self.criterion.scores(tally)
 
     def tokens(self, batch: Batch) -> int:
-        return count_tokens(self.model.backbone, batch.keep, self.pipeline.size)
+        return count_tokens(self.model.backbone, batch.keep, self.pipeline.size, self.share)
 
     def save(self, path: Path) -> None:
         self.model.save(path)
