@@ -31,7 +31,7 @@ from chvit_kernels import tiles
 PARTS = ("first", "tune", "rest")
 SECONDS = 405  # for a part's jobs; the rest of the seven minutes is for stopping them and saving
 FOLDERS = {"scaling": "cpu/", "hcs_balance": "cpu/", "loader": "commands/"}
-BENCHES = ("train_step", "attn_seq_len", *OPS, *FOLDERS, "profile")
+BENCHES = ("train_step", "attn_seq_len", "accelerated", *OPS, *FOLDERS, "profile")
 HEADLINE = "tests/tools/test_headline_shapes.py"
 LARGE = "2_to_the_31 or fit_with_checkpointing"  # the tests that take up to 60 GB
 
@@ -117,6 +117,8 @@ class Schedule:
         if name == "train_step":  # `first` has the headline; the other workloads go before its variants.
             workloads = ["--workloads", "so2sat", "camelyon", "jump8", "jump16"]
             return self.script(name, name, *workloads, "--seconds", "{seconds}", margin=12)
+        if name == "attn_seq_len" and not self.toy:  # the batches of `jump16` and `jump8`
+            return self.script(name, name, "--hcs", "--channels", "8", "--lengths", "1569,6273", "--tokens", "56512")
         if name in OPS:
             return self.script(name, "ops", "--op", name)
         return self.script(name, FOLDERS.get(name, "") + name)

@@ -22,7 +22,7 @@ COMPILED = "torch.compile"
 
 
 def contenders(case: Case) -> dict[str, Function]:
-    ours = {f"chvit {name}": use_backend(name)(case.op) for name in (case.backends if ON_GPU else ["torch"])}
+    ours = {f"chvit {name}": use_backend(name)(case.op) for name in (case.backends if ON_GPU else ["auto"])}
     return ours | case.peers | {"eager": case.plain, COMPILED: surely_compiled(case.plain)}
 
 
@@ -88,7 +88,7 @@ def main() -> None:
     copy, product = harness.copy_gb_per_s(options.toy), harness.matmul_tflop_per_s(options.toy)
     note = f"In {DTYPE}. A copy moves {copy:,.0f} GB/s, and a matrix product does {product:.3g} TFLOP/s."
     if not ON_GPU:
-        note += " No GPU: this timed the torch backend, on small batches."
+        note += " No GPU: this timed small batches."
     if options.toy:
         note += f" At toy sizes, {COMPILED} only traces."
     report = Report("ops", options.out, note)

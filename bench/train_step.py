@@ -135,7 +135,7 @@ def main() -> None:
             profile(sized(name, options))
         return
     note = "Mean over HCS's channel counts." if ON_GPU else (
-        "No GPU: this timed the torch backend in float32, on small batches with about half of the channels"
+        "No GPU: this timed float32, on small batches with about half of the channels"
         + ("." if options.all else "; all but jump16 with 2 blocks, not 12.")
     )  # fmt: skip
     report, passed = Report("train_step", options.out, note), True

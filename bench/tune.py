@@ -33,7 +33,7 @@ CHOICES = {
     "BLOCK_M": (16, 32, 64, 128), "BLOCK_N": (16, 32, 64, 128, 256),
     "BLOCK_D": (32, 64, 128, 256), "BLOCK_K": (16, 32, 64, 128),
     "ELEMENTS": (512, 1024, 2048, 4096, 8192, 16384), "PER_THREAD": (4, 8, 16, 32),
-    "num_warps": (4, 8), "num_stages": (1, 2, 3, 4),
+    "num_warps": (4, 8), "num_stages": (1, 2, 3, 4), "maxnreg": (128, 255),
 }  # fmt: skip
 # The op of each kernel, by the start of its name, in the order of their shares of a step.
 OPS = {

@@ -22,7 +22,6 @@ from lib.harness import Report
 
 import chvit
 from chvit_kernels import use_backend
-from chvit_kernels.backends import repeatable_on_cpu
 
 
 def build(channels: int, attention: str, toy: bool) -> tuple[Any, Tensor]:
@@ -114,11 +113,10 @@ def main() -> None:
         parser.error("this measures a CPU; hide the GPU with CUDA_VISIBLE_DEVICES=")
     torch.set_num_threads(1)
     report = Report("linear_in_channels", options.out, "CPU time of the process on one thread; medians of turns.")
-    with repeatable_on_cpu():
-        check(options.toy)
-        hidden_patches(report, options.rounds, options.toy)
-        memory(report, options.toy)
-        step_time(report, options.rounds, options.toy)
+    check(options.toy)
+    hidden_patches(report, options.rounds, options.toy)
+    memory(report, options.toy)
+    step_time(report, options.rounds, options.toy)
     report.finish()
 
 

@@ -72,7 +72,7 @@ def raggedness(report: Report, w: Workload, rounds: int) -> None:
 
 def main() -> None:
     options = harness.parser(__doc__).parse_args()
-    note = "bfloat16." if ON_GPU else "No GPU: this timed the torch backend in float32; growth with 4 blocks."
+    note = "bfloat16." if ON_GPU else "No GPU: this timed float32; growth with 4 blocks."
     report = Report("scaling", options.out, f"ChannelViT-S/16 at 224 px, forward and backward. {note}")
     jump16, rounds = WORKLOADS["jump16"].sized(options.toy), 1 if options.toy else 3
     small = (

@@ -9,13 +9,13 @@ import platform
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 # The scripts run from a bare checkout too, where nothing is installed.
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
@@ -31,7 +31,7 @@ NULL_NOTE = "A rehearsal on the null GPU: no kernel ran, no value was checked, a
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
-    options.add_argument("--out", type=Path, default=Path("build/bench"), help="folder for the JSON and the plot")
+    options.add_argument("--out", type=Path, default=Path("build/bench"), help="folder for the results")
     options.add_argument("--toy", action="store_true", help="tiny sizes, to rehearse the script")
     return options
 
@@ -43,7 +43,8 @@ def machine() -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
             versions[package] = "not installed"
-    name = torch.cuda.get_device_name() if ON_GPU else f"{processor()}, {torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    name = torch.cuda.get_device_name() if ON_GPU else f"{processor()}, {threads} thread{'s' * (threads > 1)}"
     command = " ".join(["python", *sys.argv])
     return {"device": name, "gpu": ON_GPU and not NULL_GPU, "versions": versions, "command": command}
 
@@ -92,6 +93,39 @@ def measure(run: Callable[[], Any], seconds: float = 0.25, warmup: int = 3 if ON
     """Warm up, then time `run` for about `seconds`, and three times at the least."""
     once = time_calls(run, warmup)[-1]
     return Timing.of(time_calls(run, min(200, max(3, int(1e3 * seconds / max(once, 1e-3))))))
+
+
+def in_turns(runs: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
+    """The milliseconds of each run in each round. On the null GPU they are the host's, over all its threads."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for turn in range(rounds):
+        for name in list(runs)[:: -1 if turn % 2 else 1]:
+            if NULL_GPU:
+                start = time.process_time()
+                runs[name]()
+            times[name] += [1e3 * (time.process_time() - start)] if NULL_GPU else time_calls(runs[name], 1)
+    return times
+
+
+def ratio(name: str, theirs: Sequence[float], ours: Sequence[float]) -> Row:
+    """How many times as fast: the median of the rounds' ratios, with its quartiles."""
+    ratios = [a / b for a, b in zip(theirs, ours, strict=True)]
+    low, median, high = statistics.quantiles(ratios * 2 if len(ratios) == 1 else ratios, n=4, method="inclusive")
+    return {name: median, "quartiles": f"{low:.2f} to {high:.2f}"}
+
+
+def trainer(model: nn.Module, call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """A step of fused AdamW that gives the features. Its rate is 0, so that models keep the same weights."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        features = call()
+        features[..., 0].sum().backward()
+        optimizer.step()
+        return features.detach()
+
+    return step
 
 
 def copies_past_the_cache(nbytes: int) -> int:

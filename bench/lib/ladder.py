@@ -37,7 +37,8 @@ class Setup:
 
     `trainer` takes the step of `chvit train`, and `from_files` the command itself. `mode` is that of torch.compile,
     and `descent` lets it tune its elementwise kernels by coordinate descent, if that is part of the mode.
-    With `hcs`, the model draws its own channels. `trim` cuts the last block down to CLS.
+    With `hcs`, the model draws its own channels. `trim` cuts the last block down to CLS. With `half`, the
+    trainer's step encodes half of each plane's patches.
     """
 
     ours: bool = False
@@ -50,6 +51,7 @@ class Setup:
     trainer: bool = False
     from_files: bool = False
     trim: bool = False
+    half: bool = False
     fused_adamw: bool = True
     checkpointing: bool = False
     pinned: str = ""
@@ -70,7 +72,7 @@ class Setup:
 
 
 SWAPPED, PEER, TRIMMED = "swapped import", "4 compiled", "4 trimmed, reduce-overhead"
-OURS, FROM_FILES = "5 chvit", "chvit train, from files"
+OURS, FROM_FILES, HALF = "5 chvit", "chvit train, from files", "half the patches"
 # Eager chvit on the plain rungs' draws.
 EAGER = Setup(ours=True, trim=True)
 _TRAINER = replace(EAGER, trainer=True, hcs="balanced" if ON_GPU else None, compiled=ON_GPU)
@@ -88,6 +90,7 @@ RUNGS = {
     f"{PEER}, autotuned products": Setup(compiled=True, mode="max-autotune"),
 }
 VARIANTS = {
+    HALF: replace(_TRAINER, half=True),
     "chvit, eager": EAGER,
     "eager, last block whole": replace(EAGER, trim=False),
     "eager, AdamW not fused": replace(EAGER, fused_adamw=False),
@@ -142,7 +145,8 @@ class Bench:
     def flops(self, setup: Setup, training: bool) -> float:
         """Per image, as the plain model counts them."""
         counts = range(1, self.workload.channels + 1) if setup.hcs == "balanced" else list(map(len, self.draws))
-        return (3 if training else 1) * self.workload.forward_flops(torch.tensor(counts)) / len(counts)
+        planes = torch.tensor(counts) / (2 if setup.half else 1)
+        return (3 if training else 1) * self.workload.forward_flops(planes) / len(counts)
 
     def check(self, setup: Setup) -> None:
         """Hold this row's model, uncompiled, to the plain one on an image."""
@@ -171,7 +175,9 @@ class Bench:
             if setup.trainer:
                 dtype = torch.bfloat16 if ON_GPU else None
                 step = chvit.GraphedStep(model, loss, optimizer, autocast=dtype, compile=setup.compiled)
-                yield lambda draw: step(next(self.images), self.labels, mask=self._mask(draw, setup))
+                yield lambda draw: step(
+                    next(self.images), self.labels, mask=self._mask(draw, setup), patches=self._patches(setup)
+                )
                 setup.verify(step.compiled, step.captured)
                 return
 
@@ -240,6 +246,10 @@ class Bench:
         """So that a model which draws for itself does the work of the plain rungs, step for step."""
         seeds = itertools.count()
         return next(s for s in seeds if self.workload.draw("batch", torch.Generator().manual_seed(s))[0].sum() == count)
+
+    def _patches(self, setup: Setup) -> Tensor | None:
+        w = self.workload
+        return torch.rand(w.batch, w.channels, w.patches).topk(w.patches // 2).indices.sort()[0] if setup.half else None
 
     def _mask(self, draw: list[int], setup: Setup) -> Tensor | None:
         """None where the model draws its own channels."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lib import ladder
 from lib.harness import ON_GPU, Row, beside_target
-from lib.ladder import EAGER, FROM_FILES, OURS, PEER, RUNGS, SWAPPED, TRIMMED, VARIANTS
+from lib.ladder import EAGER, FROM_FILES, HALF, OURS, PEER, RUNGS, SWAPPED, TRIMMED, VARIANTS
 
 
 def _group(rows: Sequence[Row], workload: str, mode: str) -> dict[str, Row]:
@@ -48,6 +48,7 @@ def targets(rows: Sequence[Row]) -> list[Row]:
         beside_target("jump16 with HCS, images/s", group.get(OURS, {}).get("images/s"), 2500),
         beside_target(f"jump16 with HCS, x rung 4 in its fastest mode{lacking}", ratio(OURS, PEER), 1.5),
         beside_target("jump16 with HCS, x rung 4 with its last block trimmed", ratio(OURS, TRIMMED), None),
+        beside_target("with half the patches, x rung 4 with all", ratio(HALF, PEER), 3.0),
         beside_target("jump16 with HCS, x rung 2", ratio(OURS, "2"), 4.0),
         beside_target("jump16 with HCS, x rung 1", ratio(OURS, "1"), 10.0),
         beside_target("the swapped import, x rung 3", ratio(SWAPPED, "3"), 1.4),

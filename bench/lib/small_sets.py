@@ -1,4 +1,4 @@
-"""Three small labelled sets as manifests, and a `chvit train` on one of them with its scores and its time."""
+"""Small labelled sets as manifests, and a `chvit train` on one of them with its scores and its time."""
 
 import logging
 import tempfile
@@ -21,6 +21,7 @@ from chvit.training import train
 SMALL = {"embed_dim": 64, "depth": 4, "num_heads": 2}
 CELLS = {"crop_size": 40, "img_size": 40}
 WITHOUT_DNA = ["brightfield", "darkfield"]
+DATES = 29
 HELP = "the cells' manifest, from configs/manifests/cell_cycle.py"
 
 
@@ -54,6 +55,23 @@ def digits(folder: Path) -> Path:
     data = require("sklearn.datasets", "examples").load_digits()
     splits = ["train" if i % 5 else "val" for i in range(len(data.target))]
     return strip(folder, data.images[:, None].astype(np.uint8), data.target, splits)
+
+
+def slovenia(folder: Path, source: Path) -> Path:
+    """Windows of 3 x 3 pixels on 29 dates, up to 500 a class, from `ndvi.tif` and `lulc.tif` in `source`.
+
+    A third of the scene's blocks of 20 pixels test, and no window crosses the edge of a block.
+    """
+    imread, rng = require("tifffile", "data").imread, np.random.default_rng(0)
+    cover, series = imread(source / "lulc.tif")[:100, :100], imread(source / "ndvi.tif").transpose(2, 0, 1)
+    inner = np.isin(np.arange(100) % 20, range(1, 19))
+    places = [rng.permutation(np.argwhere((cover == kind) & inner & inner[:, None]))[:500] for kind in (2, 3, 4, 8)]
+    y, x = np.concatenate(places).T
+    splits = np.where(rng.permutation(25)[y // 20 * 5 + x // 20] < 8, "test", "train")
+    windows = np.stack(
+        [series[:, row - 1 : row + 2, column - 1 : column + 2] for row, column in zip(y, x, strict=True)]
+    )
+    return strip(folder, windows, cover[y, x], splits)
 
 
 def toy_cells(folder: Path) -> Path:

@@ -179,7 +179,13 @@ def test_a_stage_alone_runs_the_same_jobs_as_in_its_part(tmp_path):
 
     only_alone = {"varlen_attention", "cls_attention", "axial_attention", "mlp", "linear"}
     assert all(commands(f"bench:{op}")[op][-2:] == ["--op", op] for op in only_alone)
-    for stage in "build", "parity", "sanitize", *(f"bench:{name}" for name in set(gpu.BENCHES) - only_alone):
+    assert commands("bench:accelerated")["accelerated"][1] == "bench/accelerated.py"
+    for stage in (
+        "build",
+        "parity",
+        "sanitize",
+        *(f"bench:{name}" for name in set(gpu.BENCHES) - only_alone - {"accelerated"}),
+    ):
         assert (own := commands(stage)) and all(commands(*gpu.PARTS)[name] == own[name] for name in own)
     assert "attention" in commands("tune:attention")["tune"]
 

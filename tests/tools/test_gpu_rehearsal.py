@@ -75,6 +75,8 @@ def test_first_at_its_real_sizes(tmp_path):
         assert b"Traceback" not in (log := files[f"{job}/log.txt"]) and b"dropped" not in log, log.decode()
     assert b"depth=12" in files["jump16-training-chvit-train-from-files/log.txt"]
     targets = [[cell.strip() for cell in line.split("|")] for line in page.splitlines() if "the ladder" in line]
+    (half,) = (target for target in targets if "half the patches" in "".join(target))  # `first` leaves that row out.
+    targets.remove(half)
     assert len(targets) == 8 and all(measured and not met for *_, measured, _, met, _ in targets)
     assert page.startswith("# Rehearsal: Null GPU") and NULL_NOTE in page
     assert "passed" not in page
@@ -95,7 +97,7 @@ def test_rest(tmp_path):
     page, files = at_toy_sizes("rest", tmp_path)
     assert all(rows(files, f"{name}/{name}.json") for name in ("train_step", *gpu.FOLDERS))
     for op in "scale_attention", "patch_embed", "add_layer_norm":
-        assert {"chvit torch", "eager", "torch.compile"} <= {row["peer"] for row in rows(files, f"{op}/ops.json")}
+        assert {"chvit auto", "eager", "torch.compile"} <= {row["peer"] for row in rows(files, f"{op}/ops.json")}
     assert b"2_to_the_31" in files["large/log.txt"] and b"2_to_the_31" not in files["parity/log.txt"]
     assert b"ms per step" in files["profile/log.txt"] and "it needs imagecodecs" in page
 

@@ -98,7 +98,8 @@ def test_the_command_compiles_and_learns_as_it_does_eagerly():
 
 def test_running_out_of_recompiles_fails():
     scale = surely_compiled(lambda x, name: x * len(name))
-    with torch.compiler.set_stance(force_backend="eager"):
+    usual_limit = torch._dynamo.config.patch(recompile_limit=8)  # Importing `timm.optim` raises it.
+    with usual_limit, torch.compiler.set_stance(force_backend="eager"):
         assert [scale(torch.ones(()), "a" * length) for length in range(8)] == list(range(8))
         with pytest.raises((NotAsLabelled, torch._dynamo.exc.FailOnRecompileLimitHit)):
             scale(torch.ones(()), "the ninth")
