@@ -52,7 +52,7 @@ def probe(
     refuse_unused(
         settings, settings.readout != "cls" and settings.blocks != 1, f"--readout is {settings.readout}", "blocks"
     )
-    rows = _labelled_rows(model, runner.manifest, settings, runner.framing.crop_size or runner.framing.img_size)
+    rows = _labelled_rows(model, runner.manifest, settings, runner.framing.crop)
     assert rows.labels is not None
     classes, splits, training = rows.classes, rows.splits, len(rows.rows_of(TRAIN))
     batch_size = min(settings.probe_batch_size or default_batch_size(training), training)

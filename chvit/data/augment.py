@@ -38,12 +38,6 @@ class View(NamedTuple):
         """Class ids [B, S, S]."""
         return (masks if self.theta is None else _resample(masks.float(), self.theta, masks.shape[1], "nearest")).long()
 
-    def folded(self, statistics: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and std that normalise the raw planes at `slots` and apply the gain and offset."""
-        mean, std = statistics[slots % self.gain.shape[1], :2].unbind(-1)
-        std = std / self.gain.flatten()[slots]
-        return mean - self.offset.flatten()[slots] * std, std
-
 
 def _resample(planes: Tensor, theta: Tensor, size: int, mode: str) -> Tensor:
     # Written out because affine_grid is a matrix product, which autocast and TF32 would round.
@@ -66,13 +60,8 @@ class Augmentation:
     intensity: float = 0.1
 
     @property
-    def resamples(self) -> bool:
-        """False where pixels only change places, which the loader can do as it copies them."""
-        return self.area[0] < 1 or self.rotations == "any"
-
-    @property
     def moves(self) -> bool:
-        return self.resamples or {self.flips, self.rotations} != {"none"}
+        return self.area[0] < 1 or {self.flips, self.rotations} != {"none"}
 
     def draw(self, seeds: np.ndarray, channels: int, device: torch.device, view: int = 0, moves: bool = True) -> View:
         """Each `view` of the same seeds is an independent draw. Without `moves`, it leaves the pixels in place."""
@@ -80,11 +69,6 @@ class Augmentation:
         changes = (2 * draws[:, 6:].reshape(len(seeds), 2, channels) - 1) * self.intensity
         theta = floats(self._transforms(draws[:, :6]), device) if moves else None
         return View(theta, floats(1 + changes[:, 0], device), floats(changes[:, 1], device))
-
-    def turns(self, seeds: np.ndarray) -> list[tuple[int, int, bool]]:
-        """The first view's flips and turns, for each image: `plane[::down, ::across]`, then whether to transpose."""
-        matrices = self._transforms(uniform(seeds, 1, 6))[:, :, :2].round().astype(int).tolist()
-        return [(d, a, False) if a else (c, b, True) for (a, b), (c, d) in matrices]
 
     def _transforms(self, draws: np.ndarray) -> np.ndarray:
         flip_x, flip_y, turn, area, shift_x, shift_y = draws.T

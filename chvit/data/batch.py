@@ -20,8 +20,8 @@ class PlaneGroup(NamedTuple):
 
     pixels: Tensor  # [P, side, side]
     slots: Tensor  # [P]: image * C + channel
-    nodata: Tensor | None  # [P], NaN for none
-    boxes: Tensor | None  # [P, 4]: top, bottom, left, right of what lay on the image; None if all of it did
+    nodata: Tensor  # [P], NaN for none
+    boxes: Tensor  # [P, 4]: top, bottom, left, right of what lay on the image
 
 
 class Drawn(NamedTuple):
@@ -71,8 +71,7 @@ class Batch:
     `share` is this batch's fraction of the images of its optimiser step. The planes lie in one block of bytes from
     `allocate`, so that they cross to another process, and to the device, in one piece.
 
-    For a step of one form, planes of one kind are padded to `capacity`, and `gaps` gives them `nodata` and `boxes`
-    even where this batch needs none.
+    For a step of one form, planes of one kind are padded to `capacity`.
     """
 
     drawn: Drawn | None = None  # where it holds more planes than those
@@ -87,7 +86,6 @@ class Batch:
         share: float = 1.0,
         allocate: Callable[[int], Tensor] = fresh_memory,
         capacity: int = 0,
-        gaps: bool = False,
     ) -> None:
         self.targets, self.share, self.capacity = targets, share, capacity
         self.seeds = np.zeros(len(windows), np.uint64) if seeds is None else seeds
@@ -99,25 +97,18 @@ class Batch:
                 box = top, top + pixels.shape[0], left, left + pixels.shape[1]
                 alike[window.side, plane.dtype].append((image * channels + channel, pixels, box, value))
         self.keep = torch.zeros(len(windows), channels, dtype=torch.bool)
-        self._layout: list[list[_Slice | None]] = []
+        self._layout: list[list[_Slice]] = []
         tables, end = [], 0
         for (side, dtype), members in alike.items():
             padding = [(0, None, (0, side, 0, side), None)] * (capacity - len(members) if len(alike) == 1 else 0)
             numbers, _, boxes, values = zip(*members, *padding, strict=True)
             slots, nodata = torch.tensor(numbers), torch.from_numpy(np.array(values, np.float32))  # None becomes NaN
             self.keep.view(-1)[slots[: len(members)]] = True
-            parts = [
-                torch.from_numpy(np.empty((0, side, side), dtype)),
-                slots,
-                None if nodata.isnan().all() and not gaps else nodata,
-                None if set(boxes) == {(0, side, 0, side)} and not gaps else torch.tensor(boxes),
-            ]
+            tables.append((slots, nodata, torch.tensor(boxes)))
             self._layout.append([])
-            for part in parts:
-                place = None if part is None else _Slice(end, part.dtype, (len(slots), *part.shape[1:]))
-                self._layout[-1].append(place)
-                end = end if place is None else place.stop + -place.stop % _ALIGNMENT
-            tables.append(parts[1:])
+            for part in torch.from_numpy(np.empty((0, side, side), dtype)), *tables[-1]:
+                self._layout[-1].append(place := _Slice(end, part.dtype, (len(slots), *part.shape[1:])))
+                end = place.stop + -place.stop % _ALIGNMENT
         self._memory = self.origin = allocate(end)
         for group, members, parts in zip(self.groups, alike.values(), tables, strict=True):
             planes = group.pixels.numpy()
@@ -125,8 +116,7 @@ class Batch:
             for target, (_, pixels, (top, bottom, left, right), _) in zip(planes, members, strict=False):
                 target[top:bottom, left:right] = pixels
             for view, part in zip(group[1:], parts, strict=True):
-                if view is not None and part is not None:
-                    view.copy_(part)
+                view.copy_(part)
 
     def __len__(self) -> int:
         return len(self.keep)
@@ -137,7 +127,7 @@ class Batch:
 
     @property
     def groups(self) -> list[PlaneGroup]:
-        return [PlaneGroup._make(place and place.of(self._memory) for place in places) for places in self._layout]
+        return [PlaneGroup._make(place.of(self._memory) for place in places) for places in self._layout]
 
     def _moved(self, move: Callable[[Tensor], Tensor]) -> "Batch":
         moved = copy.copy(self)

@@ -207,21 +207,15 @@ class ImageSet(LabelledRows):
     def channel_counts(self, rows: np.ndarray) -> np.ndarray:
         return np.diff(self._starts)[self._image[rows]]
 
-    def survey(self, framing: Framing) -> tuple[set[int], set[str], bool]:
-        """The sides of the rows' windows, their number types, and whether any may lack pixels: no-data, or an edge."""
-        side, gaps = framing.img_size, not np.isnan(self._nodata[self._planes[:, 1]]).all()
-        sizes = self._sizes if self.boxes is None else self.boxes[:, 2:]
+    def window_sides(self, framing: Framing) -> set[int]:
         if self.centres is not None:
-            side = framing.crop_size or side
-            corners = np.floor(self.centres[:, ::-1].astype(np.float64) + 0.5) - side // 2
-            sides, over = {side}, (corners < 0) | (corners + side > self._sizes[self._image])
-        elif framing.fit == "crop":
-            sides, over = {side}, sizes < side
-        elif framing.fit == "pad":
-            sides, over = set(sizes.max(1).tolist()), sizes[:, 0] != sizes[:, 1]
-        else:
-            sides, over = set(sizes.min(1).tolist()), np.zeros(1, bool)
-        return sides, set[str]().union(*self._dtypes), gaps or bool(over.any())
+            return {framing.crop}
+        sizes = self._sizes if self.boxes is None else self.boxes[:, 2:]
+        return {framing.side_for(height, width) for height, width in np.unique(sizes, axis=0).tolist()}
+
+    @property
+    def number_types(self) -> set[str]:
+        return set[str]().union(*self._dtypes)
 
     def window(
         self, row: int, framing: Framing, keep: Sequence[bool] | None = None, shift: tuple[float, float] | None = None

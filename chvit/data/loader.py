@@ -21,10 +21,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from chvit.data.augment import Augmentation
 from chvit.data.batch import Batch, Drawn, fresh_memory, uniform
 from chvit.data.dataset import ImageSet
-from chvit.data.windows import turned, window_ids
+from chvit.data.windows import window_ids
 from chvit.errors import InputError
 from chvit.sampling import sample_channels
 from chvit.trained.inputs import Framing
@@ -72,8 +71,7 @@ def make_batch(
     share: float = 1.0,
     allocate: Callable[[int], Tensor] = fresh_memory,
     corners: Sequence[tuple[int, int]] | None = None,
-    turns: Sequence[tuple[int, int, bool]] | None = None,
-    **padding: Any,
+    capacity: int = 0,
 ) -> Batch:
     """The planes of `rows` that `keep` marks. Windows lie at `corners`, at random with seeds, or centred."""
     shifts: Sequence[Any] = [None] * len(rows) if seeds is None else uniform(seeds, 0, 2).tolist()
@@ -84,16 +82,12 @@ def make_batch(
     targets = None
     if images.masks is not None:
         masks = [window_ids(images.masks, images.mask(row), window) for row, window in zip(rows, windows, strict=True)]
-        if turns is not None:
-            masks = [turned(mask, *turn) for mask, turn in zip(masks, turns, strict=True)]
-        targets = torch.from_numpy(np.ascontiguousarray(np.stack(masks)))
+        targets = torch.from_numpy(np.stack(masks))
     elif images.values is not None:
         targets = torch.from_numpy(images.values[rows]).float()
     elif images.labels is not None:
         targets = torch.from_numpy(images.labels[rows]).long()
-    if turns is not None:
-        windows = [window.turned(*turn) for window, turn in zip(windows, turns, strict=True)]
-    batch = Batch(windows, len(images.channels), targets, seeds, share, allocate, **padding)
+    batch = Batch(windows, len(images.channels), targets, seeds, share, allocate, capacity)
     if images.tables is not None and images.plates is not None:
         batch.table = torch.from_numpy(images.tables[images.plates[rows]]).flatten(0, 1)
     return batch
@@ -104,8 +98,8 @@ class TrainingBatches:
     """Item `step * accumulate + i` is this rank's i-th part of that optimiser step.
 
     An epoch shows each of `rows` `repeats` times, less the few that would not fill a last batch. With `padded`, a
-    part's planes are padded to `capacity`. `turning` flips and turns planes and masks as they are copied.
-    With `reads_undrawn`, a batch also has the planes that sampling left out, and says which were `drawn`.
+    part's planes are padded to `capacity`. With `reads_undrawn`, a batch also has the planes that sampling left out,
+    and says which were `drawn`.
     """
 
     images: ImageSet
@@ -119,8 +113,6 @@ class TrainingBatches:
     rank: int = 0
     world_size: int = 1
     padded: bool = False
-    gaps: bool = False
-    turning: Augmentation | None = None
     max_channels: int | None = None
     reads_undrawn: bool = False
     allocate: Callable[[int], Tensor] = fresh_memory
@@ -141,6 +133,8 @@ class TrainingBatches:
         Where rows differ in their channels, it lies five standard deviations above the mean, since the worst case could
         be several times the work. A part that has more gets the worst case.
         """
+        if not self.padded:
+            return 0
         (mean, spread, most), parts = self._counts, self.world_size * self.accumulate
         if sampled := sampled and self.hcs is not None:
             mean, spread = (mean + 1) / 2, spread / 2
@@ -169,16 +163,10 @@ class TrainingBatches:
         mine = deal(drawn.sum(1), self.world_size * self.accumulate)[part * self.world_size + self.rank]
         share = len(mine) / len(rows)
         rows, keep, drawn, seeds = rows[mine], keep[mine], drawn[mine], seeds[mine]
-        batch = make_batch(
-            self.images, rows, self.framing, keep, seeds, share, self.allocate,
-            turns=None if self.turning is None else self.turning.turns(seeds),
-            capacity=self.capacity(len(rows), int(keep.sum()), not self.reads_undrawn) if self.padded else 0,
-            gaps=self.gaps,
-        )  # fmt: skip
+        capacity = self.capacity(len(rows), int(keep.sum()), not self.reads_undrawn)
+        batch = make_batch(self.images, rows, self.framing, keep, seeds, share, self.allocate, capacity=capacity)
         if self.reads_undrawn:
-            batch.drawn = Drawn(
-                torch.from_numpy(drawn), self.capacity(len(rows), int(drawn.sum())) if self.padded else 0
-            )
+            batch.drawn = Drawn(torch.from_numpy(drawn), self.capacity(len(rows), int(drawn.sum())))
         return batch
 
 

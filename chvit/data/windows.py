@@ -35,12 +35,6 @@ def part_of(plane: Any, box: Sequence[int] | None) -> Any:
     return plane[top : top + height, left : left + width] if isinstance(plane, np.ndarray) else _Part(plane, box)
 
 
-def turned(plane: np.ndarray, down: int, across: int, transpose: bool) -> np.ndarray:
-    """A view of pixels or of their mask, under one of `Augmentation.turns`."""
-    flipped = plane[::down, ::across]
-    return flipped.T if transpose else flipped
-
-
 class Window(NamedTuple):
     """A square, which may reach past the image's edges, over planes that have not been copied yet."""
 
@@ -52,12 +46,6 @@ class Window(NamedTuple):
     def inside(self, plane: np.ndarray) -> np.ndarray:
         """The part of the square that lies on the image."""
         return plane[max(self.top, 0) : self.top + self.side, max(self.left, 0) : self.left + self.side]
-
-    def turned(self, down: int, across: int, transpose: bool) -> "Window":
-        """Views of a square that lies wholly on its image, flipped and transposed."""
-        turn = down, across, transpose
-        views = [(channel, turned(self.inside(plane), *turn), nodata) for channel, plane, nodata in self.planes]
-        return Window(views, 0, 0, self.side)
 
     def whole(self) -> "Window":
         """A square that covers all of the image."""

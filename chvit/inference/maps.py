@@ -34,7 +34,7 @@ def strips(
         return outputs.argmax(1, keepdim=True) if model.task.name == "classify" else outputs
 
     if not model.segments:
-        side = runner.framing.crop_size or runner.framing.img_size
+        side = runner.framing.crop
         stride = stride or (max(1, side // 4) if model.reading.cells else side)
         bands = 1 if model.task.name == "classify" else len(model.class_names)
         yield from tiles.classified(run, window.planes, side, bands, stride, batch_size, done)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from chvit.errors import InputError
-from chvit.models.layers.calls import Call, ExtraTokens, Images, Parser, Selection, Statistics, given_channels
+from chvit.models.layers.calls import Call, ExtraTokens, Images, Parser, Selection, given_channels
 from chvit.models.layers.fusing import first_weight
 from chvit.models.layers.intake import Placement, Sampler, rescale
 from chvit.models.saving import Saveable
@@ -94,7 +94,6 @@ class Backbone(Sampler, Saveable):
         mask: Any = None,
         patches: Tensor | None = None,
         plan: Any = None,
-        statistics: Statistics | None = None,
     ) -> Call:
         """Any call form, as pixels with their plans."""
         if patches is not None and (plan is not None or not isinstance(x, Tensor)):
@@ -107,7 +106,7 @@ class Backbone(Sampler, Saveable):
         if given_channels(extra_tokens, channels) is not None or mask is not None or not isinstance(x, Tensor):
             raise InputError("plan came with channels, mask or a list; it needs the batch [B, C, H, W] alone")
         self._parser().check(x)
-        return Call([(x, plan)], statistics=statistics)
+        return Call([(x, plan)])
 
     def _parser(self) -> Parser:
         least_side, drop = self.patch_size or self.size_multiple, self.training and self.reads != "mixed"

@@ -61,14 +61,22 @@ class Framing:
     fit: str = "resize"
     crop_size: int | None = None
 
+    @property
+    def crop(self) -> int:
+        """The side of a crop or a tile, in the file's pixels."""
+        return self.crop_size or self.img_size
+
+    def side_for(self, height: int, width: int) -> int:
+        return {"pad": max(height, width), "resize": min(height, width)}.get(self.fit, self.img_size)
+
     def place(
         self, height: int, width: int, centre: tuple[float, float] | None, shift: tuple[float, float] | None = None
     ) -> tuple[int, int, int]:
         """Top, left and side. `shift`, in [0, 1) on each axis, moves the square from the middle of the image."""
         if centre is not None:
-            side = self.crop_size or self.img_size
+            side = self.crop
             return math.floor(centre[1] + 0.5) - side // 2, math.floor(centre[0] + 0.5) - side // 2, side
-        side = {"pad": max(height, width), "resize": min(height, width)}.get(self.fit, self.img_size)
+        side = self.side_for(height, width)
         if self.fit == "pad" and side > max(_NARROWEST * min(height, width), 2 * self.img_size):
             raise InputError(
                 f"an image of {width} x {height} pixels would be mostly padding in a square; pass --fit crop, or "

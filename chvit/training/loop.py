@@ -117,8 +117,6 @@ class _Loop:
             fabric.global_rank,
             fabric.world_size,
             padded=speed.static,
-            gaps=(speed.compile or speed.cuda_graph) and data.images.survey(data.framing)[2],
-            turning=objective.pipeline.turning,
             max_channels=config.max_channels,
             reads_undrawn=objective.reads_undrawn,
         )

@@ -72,7 +72,7 @@ def pixel_size(images: ImageSet) -> float | None:
 
 def extent(images: ImageSet, framing: Framing) -> float | None:
     """`Reading.extent`."""
-    sides, size = images.survey(framing)[0], pixel_size(images)
+    sides, size = images.window_sides(framing), pixel_size(images)
     return size * min(sides) if size and is_same_scale(min(sides), max(sides)) else None
 
 

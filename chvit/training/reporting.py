@@ -76,16 +76,15 @@ class Reporter:
 
     def describe(self, step: Step, tokens: int) -> None:
         """Log what the step uses, and note it in the run's record."""
-        backends, route = (
-            {op: sorted(names) for op, names in sorted(step.backends.items())},
-            self.objective.pipeline.route,
-        )
+        backends = {op: sorted(names) for op, names in sorted(step.backends.items())}
         uses = {"compiled": step.compiled, "captured": step.captured}
         facts = [f"{'' if on else 'not '}{what}" for what, on in uses.items()]
-        facts += [f"{tokens:,} tokens"] * bool(tokens) + ["raw pixels to the patch embedding"] * (route == "raw")
+        facts += [f"{tokens:,} tokens"] * bool(tokens)
         listed = "; ".join(f"{op} {' and '.join(names)}" for op, names in backends.items())
         log.info(f"Each step: {', '.join(facts)}. Backends: {listed or 'those of PyTorch'}.")
-        self.run.update_record(step=uses | {"backends": backends, "tokens": tokens, "pixels": route})
+        self.run.update_record(
+            step=uses | {"backends": backends, "tokens": tokens, "pixels": self.objective.pipeline.route}
+        )
 
     def keep_if_best(self, state: LoopState, baseline: float | None) -> None:
         """Before the checkpoint: a run that is killed between the two repeats this epoch, and writes the file again."""

@@ -18,7 +18,6 @@ from chvit.data.pipeline import Pipeline
 from chvit.data.splits import VAL
 from chvit.data.store import PixelStore, RecentImages
 from chvit.data.tables.manifest import Manifest
-from chvit.data.windows import Window
 from chvit.errors import InputError
 from chvit.trained.inputs import IGNORE, Framing, MaskCoding, PixelStatistics
 from chvit.training import measuring
@@ -177,9 +176,8 @@ def test_a_step_is_the_same_however_it_is_shared_and_its_parts_are_balanced(tmp_
 def test_flips_and_turns_give_the_eight_symmetries_and_masks_follow():
     image = torch.arange(16.0).view(4, 4)
     images, seeds = torch.stack([image, 2 * image]).expand(200, 2, 4, 4), np.arange(200, dtype=np.uint64)
-    out, view = augmented(augment := Augmentation(area=(1, 1), intensity=0), images, seeds)
-    masks, window = view.of_masks(image.long().expand(200, 4, 4)), Window([(0, image.numpy(), None)], 0, 0, 4)
-    np.testing.assert_array_equal([window.turned(*turn).planes[0][1] for turn in augment.turns(seeds)], masks)
+    out, view = augmented(Augmentation(area=(1, 1), intensity=0), images, seeds)
+    masks = view.of_masks(image.long().expand(200, 4, 4))
     symmetries = {tuple(side.rot90(k).flatten().tolist()) for side in (image, image.T) for k in range(4)}
     assert {tuple(mask.flatten().tolist()) for mask in masks} == symmetries
     torch.testing.assert_close(out, torch.stack([masks, 2 * masks], 1).float())

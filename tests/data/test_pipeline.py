@@ -1,4 +1,4 @@
-"""Every route of the pipeline gives the pixels and masks of the plain one, and that gives those of the formula."""
+"""The fused route of the pipeline gives the pixels and masks of the plain one, and that gives those of the formula."""
 
 import numpy as np
 import pytest
@@ -34,10 +34,7 @@ def images(tmp_path_factory):
 
 def fed(pipeline, batch):
     """The normalised planes without their padding, and the targets."""
-    pixels, targets, statistics = pipeline(pipeline.prepare(batch, training=True))
-    if statistics is not None:
-        mean, std = (own[..., None, None] for own in statistics)
-        pixels = (pixels.float() - mean) / std
+    pixels, targets = pipeline(pipeline.prepare(batch, training=True))
     return pixels[0, : int(batch.keep.sum())], targets
 
 
@@ -50,18 +47,13 @@ def fed(pipeline, batch):
     st.sampled_from([None, "balanced", "sample"]),
     st.booleans(),
 )
-def test_the_fast_routes_equal_the_plain_one(images, seed, flips, rotations, intensity, hcs, padded):
-    augment, found = Augmentation(flips, rotations, (1, 1), intensity), []
-    for route in "converted", "fused", "raw":
-        pipeline = Pipeline(PixelStatistics(MEAN, STD).table(), SIDE, False, augment, route)
-        batches = TrainingBatches(
-            images, np.arange(6), Framing(SIDE), 5, hcs, seed, padded=padded, turning=pipeline.turning
-        )
-        found.append(fed(pipeline, batches[0]))
-    (pixels, masks), *fast = found
-    for own_pixels, own_masks in fast:
-        torch.testing.assert_close(own_pixels, pixels, atol=1e-4, rtol=0)
-        assert torch.equal(own_masks, masks)
+def test_the_fused_route_equals_the_plain_one(images, seed, flips, rotations, intensity, hcs, padded):
+    augment, table = Augmentation(flips, rotations, (1, 1), intensity), PixelStatistics(MEAN, STD).table()
+    batch = TrainingBatches(images, np.arange(6), Framing(SIDE), 5, hcs, seed, padded=padded)[0]
+    (pixels, masks), fused = (
+        fed(Pipeline(table, SIDE, False, augment, route), batch) for route in ("converted", "fused")
+    )
+    torch.testing.assert_close(fused, (pixels, masks), atol=1e-4, rtol=0)
     if hcs is None and not intensity:
         assert torch.equal((pixels[::3] * STD[0] + MEAN[0]).round().long() % 3, masks)
 

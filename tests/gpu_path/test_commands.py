@@ -65,7 +65,7 @@ def run_of(*words, out):
 @pytest.mark.oldest_torch
 def test_train_compiles_captures_and_replays_twelve_blocks_by_default(folder, plate, warned):
     step, counted = run_of("train", plate, "--epochs", 2, out=folder / "run")
-    assert step.items() >= {"compiled": True, "captured": True, "pixels": "raw"}.items()
+    assert step.items() >= {"compiled": True, "captured": True, "pixels": "fused"}.items()
     assert_triton_ran(step["backends"])
     assert_replayed(counted[4:])
     # The last block computes CLS alone, with a kernel of its own.

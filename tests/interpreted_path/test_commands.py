@@ -70,7 +70,7 @@ def test_train_learns_the_real_cells_and_ends_with_the_references_weights(tmp_pa
     run, reference = on_both("train", *words, out=tmp_path / "run")
 
     record = json.loads((run / "run.json").read_text())
-    assert record["step"]["pixels"] == "raw"
+    assert record["step"]["pixels"] == "fused"
     assert {"patch_embed", "varlen_attention", "cls_attention", "mlp"} <= record["step"]["backends"].keys()
     assert_triton_ran(record["step"]["backends"])
     assert record["best"]["score"] > record["best"]["baseline"] + 0.25

@@ -123,30 +123,29 @@ def test_a_compiled_run_through_the_triton_kernels(tmp_path, compiler):
     with use_backend("triton"):
         fused = train(manifest, tmp_path / "fused", compile=True, **options)
     used = how(tmp_path / "fused")
-    assert used["compiled"] and used["pixels"] == "raw" and len(used["backends"]) >= 4
+    assert used["compiled"] and used["pixels"] == "fused" and len(used["backends"]) >= 4
     assert {name for names in used["backends"].values() for name in names} == {"triton"}
     assert_same(fused, train(manifest, tmp_path / "eager", compile=False, **options), atol=1e-4)
 
 
 @pytest.mark.parametrize("masks", [False, True], ids=["labels", "masks"])
-def test_every_route_of_the_pixels_trains_alike(tmp_path, monkeypatch, masks):
+def test_both_routes_of_the_pixels_train_alike(tmp_path, monkeypatch, masks):
     manifest = make_blobs(tmp_path, [(16, 16)] * 16)[1] if masks else plate(tmp_path, mixed=True)
     options = SMALL | {"min_area": 1, "intensity": 0.5} | ({"img_size": 16} if masks else {})
     # The softmax cancels a key's bias, so Adam would move it by rounding errors alone.
     options["model_args"] = SMALL["model_args"] | {"qkv_bias": False}
-    raw = train(manifest, tmp_path / "raw", **options)
-    assert how(tmp_path / "raw")["pixels"] == "raw"
+    fused = train(manifest, tmp_path / "fused", **options)
+    assert how(tmp_path / "fused")["pixels"] == "fused"
     for_run = Pipeline.for_run
-    for route in "fused", "converted":
-        monkeypatch.setattr(Pipeline, "for_run", lambda *a, route=route, **k: replace(for_run(*a, **k), route=route))
-        assert_same(raw, train(manifest, tmp_path / route, **options), atol=1e-4)
+    monkeypatch.setattr(Pipeline, "for_run", lambda *arguments: replace(for_run(*arguments), route="converted"))
+    assert_same(fused, train(manifest, tmp_path / "converted", **options), atol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("options", "columns"),
     [({"clip": 1}, {}), ({"nodata": 100}, {}), ({"normalize": "image"}, {}), ({"img_size": 8}, {"x": "3", "y": "4"})],
 )
-def test_pixels_that_need_more_than_a_scale_are_not_raw(tmp_path, options, columns):
+def test_clipping_no_data_and_edges_stay_within_the_step(tmp_path, options, columns):
     train(plate(tmp_path, rows=8, **columns), tmp_path / "run", **SMALL | {"min_area": 1, "epochs": 1} | options)
     assert how(tmp_path / "run")["pixels"] == "fused"
 

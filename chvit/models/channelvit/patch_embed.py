@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from chvit.errors import InputError
-from chvit.models.layers.calls import ExtraTokens, Parser, Statistics
+from chvit.models.layers.calls import ExtraTokens, Parser
 from chvit.models.layers.fusing import first_weight, is_plain
 from chvit.models.layers.intake import Normaliser, Sampler
 from chvit.models.layers.plan import Plan, Planner
@@ -79,11 +79,9 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
         tokens = rows.unflatten(0, (len(x), 1 + kept * patches))[:, 1:]
         return (tokens, kept) if self.layout == "hcs" else tokens
 
-    def packed(
-        self, x: Tensor, plan: Plan, positions: Tensor, extras: Tensor, statistics: Statistics | None = None
-    ) -> Tensor:
+    def packed(self, x: Tensor, plan: Plan, positions: Tensor, extras: Tensor) -> Tensor:
         """The packed tokens [T, D] of the planned planes. `extras` open each sequence."""
-        mean, std = statistics or self.normalisation(x)
+        mean, std = self.normalisation(x)
         window = 1, self.patch_size, self.patch_size
         if type(self.proj) is nn.Conv3d and (self.proj.stride, self.proj.padding) != (window, (0, 0, 0)):
             raise InputError(

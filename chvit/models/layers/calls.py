@@ -19,7 +19,6 @@ from chvit_kernels.runtime import debugging, is_traced
 
 Images = Tensor | Sequence[Tensor]
 ExtraTokens = Mapping[str, Any] | None
-Statistics = tuple[Tensor, Tensor]  # means and standard deviations
 
 
 class Selection(NamedTuple):
@@ -54,7 +53,6 @@ class Call(NamedTuple):
     order: list[int] | None = None
     planes: list[int] | None = None
     is_dense: bool = False  # it is one batch, and every plane counts
-    statistics: Statistics | None = None  # those of each raw plane of a planned batch, for ChannelViT's embedding
 
     def merge(self, results: Sequence[Tensor | list[Tensor]]) -> Any:
         """A result for each group, as one tensor in the caller's order; or as a list, where shapes differ."""

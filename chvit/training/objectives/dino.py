@@ -94,7 +94,7 @@ class Dino(Objective):
         if progress is not None:
             self._temperature, _ = teacher_schedule(self.config, progress)
         prepared = self.pipeline.prepare(batch, self.training)
-        planes = len(prepared.planes.pixels)
+        planes = len(prepared.pixels)
         return Inputs(
             prepared,
             self.crop.draw(batch.seeds, batch.keep.shape[1], batch.device),
@@ -108,7 +108,7 @@ class Dino(Objective):
     def forward(self, inputs: Inputs) -> dict[str, Tensor]:
         with torch.no_grad():
             planes = self.pipeline(inputs.batch)[0][0]
-            stacks = self.crop.apply(inputs.crops, planes, inputs.batch.planes.slots, self.pipeline.size)
+            stacks = self.crop.apply(inputs.crops, planes, inputs.batch.slots, self.pipeline.size)
             cosines = self.teacher_head(crop_features(self.teacher, stacks[:1], [inputs.teacher_plan]))
             targets = ((cosines - self.centre) / inputs.temperature).softmax(1).unflatten(0, (GLOBAL_CROPS, -1))
         student = self.student_head(crop_features(self.student, stacks, inputs.plans, inputs.drop_path))

@@ -99,7 +99,7 @@ class Masked(Objective):
 
     def prepare(self, batch: Batch, progress: Progress | None = None) -> Inputs:
         model, prepared, side = self.model, self.pipeline.prepare(batch, self.training), self.pipeline.size
-        planes, (drawn, capacity) = len(prepared.planes.pixels), batch.drawn or Drawn(batch.keep, 0)
+        planes, (drawn, capacity) = len(prepared.pixels), batch.drawn or Drawn(batch.keep, 0)
         image, channel = batch.keep.nonzero().T
         visible = draw_patches(model.backbone, batch.seeds, batch.keep, planes, side, self.share)
         hidden = torch.zeros(len(visible), self.patches)

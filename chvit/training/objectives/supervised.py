@@ -32,16 +32,16 @@ class Supervised(Objective):
 
     def prepare(self, batch: Batch, progress: Progress | None = None) -> Inputs:
         prepared = self.pipeline.prepare(batch, self.training)
-        planes, side, patches = len(prepared.planes.pixels), self.pipeline.size, None
+        planes, side, patches = len(prepared.pixels), self.pipeline.size, None
         if self.training and self.share < 1:
             patches = draw_patches(self.model.backbone, batch.seeds, batch.keep, planes, side, self.share)
         plan = self.model.plan(Selection.stacked(batch.keep, side, planes), patches=patches)
         return Inputs(prepared, plan, drop_path_factors(self.model.backbone, batch.seeds))
 
     def logits_and_targets(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        pixels, targets, statistics = self.pipeline(inputs.batch)
+        pixels, targets = self.pipeline(inputs.batch)
         assert targets is not None
-        return self.model(pixels, plan=inputs.plan, drop_path=inputs.drop_path, statistics=statistics), targets
+        return self.model(pixels, plan=inputs.plan, drop_path=inputs.drop_path), targets
 
     def forward(self, inputs: Inputs) -> dict[str, Tensor]:
         return self.criterion(*self.logits_and_targets(inputs))
