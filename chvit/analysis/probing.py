@@ -130,7 +130,7 @@ def _labelled_rows(model: ModelLike, manifest: Manifest, config: ProbeConfig, si
     rows.check_labels(manifest, config.task)
     if not manifest.has_splits:
         scene = manifest.grid[2:] if manifest.has_centres and not rows.fields.any() and manifest.grid else None
-        earlier = RunFolder.labels_learnt_by(model, rows, manifest.digest(), config)
+        earlier = RunFolder.labels_learnt_by(model, manifest, rows, config)
         choose_splits(rows, config, side, scene, earlier=earlier)
     rows.check_training_rows(manifest, config.label, "classify")
     if (rows.splits == TRAIN).all():

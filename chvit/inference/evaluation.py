@@ -12,7 +12,6 @@ import torch
 
 from chvit.data.splits import NEW, STORED_SPLITS
 from chvit.data.tables.manifest import Row
-from chvit.data.targets import LabelledRows
 from chvit.errors import InputError, require
 from chvit.inference.config import EvalConfig, RowsConfig
 from chvit.inference.runner import ModelLike, Runner
@@ -66,25 +65,19 @@ def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = No
 def select_rows(runner: Runner, config: RowsConfig, run: RunFolder | None) -> tuple[str, Callable[[], Iterator[Row]]]:
     """By the `split` column; without one, by the split that each row had in the run. Rows new to it are "test"."""
     manifest, run = runner.manifest, run if run is not None and not runner.manifest.has_splits else None
-    digest = "" if run is None else manifest.digest()
-    is_same = run is not None and run.splits_of(digest) is not None
-    earlier = None if run is None or is_same else run.earlier(LabelledRows(manifest), digest)
-    is_known = is_same or (earlier is not None and bool((earlier.splits != NEW).any()))
+    earlier = None if run is None else run.earlier(manifest)
+    known = earlier if earlier and np.any(earlier.splits != NEW) else None
 
     def with_splits() -> Iterator[tuple[Row, str | None]]:
-        if run is None or not is_known:
-            yield from ((row, row.split) for row in manifest)
-            return
-        names = run.splits_of(digest) if earlier is None else (_NAMES[split] for split in earlier.splits.tolist())
-        regions = run.read_record().get("regions") if config.split != "all" else None
-        for row, name in zip(manifest, names or (), strict=False):
-            if regions and name != "test":
-                yield from ((row._replace(box=tuple(box)), split) for *box, split in regions)
+        for row in manifest:
+            name = _NAMES[known.splits[row.place]] if known else row.split
+            if known and known.regions and name != "test" and config.split != "all":
+                yield from ((row._replace(box=tuple(box)), split) for *box, split in known.regions)
             else:
                 yield row, name
 
     counts = Counter(split for _, split in with_splits())
-    preferred = ("val", "test") if is_known else ("test", "val")
+    preferred = ("val", "test") if known else ("test", "val")
     split = config.split or next((name for name in preferred if counts[name]), "all")
     if config.split is None and split == "val" and counts["test"]:
         log.info(f"{counts['test']:,} row(s) are new to the run; --split test takes those.")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tifffile
 
-from chvit.analysis import probe
+from chvit.analysis import explain, probe
 from chvit.errors import InputError
 from chvit.inference import evaluate
 from chvit.training import train
@@ -176,3 +176,28 @@ def test_classes_of_one_row_each_all_train(tmp_path):
     table, manifest = make_plate(tmp_path)
     train(write_table(manifest, [row | {"label": f"c{i}"} for i, row in enumerate(table)]), tmp_path / "run", **TINY)
     assert {row["split"] for row in read_table(tmp_path / "run/splits.csv")} == {"train"}
+
+
+def outline(field, count):
+    labels = np.zeros((32, 32), np.uint16)
+    for cell in range(count):
+        labels[2:6, 2 + 5 * cell : 6 + 5 * cell] = 1 + cell
+    np.save(f"cells{field}.npy", labels)
+    return f"cells{field}.npy"
+
+
+@pytest.mark.parametrize("counts", [[2] * 20, [6] * 20, [2] * 10 + [6] * 10], ids=["fewer", "more", "as many"])
+def test_fields_stay_held_out_when_their_cells_are_outlined_again(counts):
+    rows = [{"path": image(f"f{i}"), "objects": outline(i, 4), "label": "ab"[i % 2]} for i in range(20)]
+    held = np.flatnonzero(trained(rows)[::4] == "val")
+    for field, count in enumerate(counts):
+        outline(field, count)
+    wanted = np.flatnonzero(np.isin(np.repeat(range(20), counts), held))
+    assert explain("run", "run.csv", "out", images=len(wanted) + 1)["rows"].tolist() == (wanted + 1).tolist()
+    probe("run", "run.csv", "probe", epochs=1)
+    assert np.flatnonzero(splits("probe") == "val").tolist() == wanted.tolist()
+
+    Path("run/splits.npz").unlink()
+    if sum(counts) != 80:
+        with pytest.raises(InputError, match=f"has 80 rows, and run.csv gives {sum(counts)}"):
+            evaluate("run", "run.csv")
