@@ -7,8 +7,7 @@ import functools
 import logging
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +19,7 @@ from chvit.accelerating.fused import Parts, run_block, run_stack
 from chvit.errors import InputError
 from chvit.models.base import Backbone
 from chvit.models.layers.fusing import first_weight, is_watched
+from chvit.models.layers.intake import evaluating
 from chvit_kernels.op import needs_the_formula
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -165,18 +165,6 @@ def _in_stack(block: nn.Module, x: Tensor) -> Tensor | None:
     return out
 
 
-@contextmanager
-def _evaluating(block: nn.Module) -> Iterator[None]:
-    modes = {part: part.training for part in block.modules()}
-    try:
-        block.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for part, training in modes.items():
-            part.training = training
-
-
 def _check(block: nn.Module, family: Family) -> bool:
     """Hold the fused block to the block's own output, and say whether that comes in a tuple."""
     weight, name = first_weight(block), type(block).__name__
@@ -189,7 +177,7 @@ def _check(block: nn.Module, family: Family) -> bool:
     # Small tokens, so that the branches show beside them even behind a small LayerScale.
     shape = 2, 9, first_weight(find(block, family.norm1), weight.new_empty(weight.shape[-1])).shape[-1]
     x = (0.01 * torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")).to(weight)
-    with _evaluating(block):
+    with evaluating(block):
         own, got = block.forward(x), run_block(Parts(block, family), x)
     expected = own if isinstance(own, Tensor) else own[0]
     error, update, size = (each.float().norm().item() for each in (got - expected, expected - x, x))
@@ -204,7 +192,7 @@ def _check(block: nn.Module, family: Family) -> bool:
 
 def _fused_parts(block: nn.Module, family: Family, has_rope: bool) -> tuple[str, ...]:
     """In evaluation, where no dropout is in the way."""
-    with _evaluating(block):
+    with evaluating(block):
         parts = Parts(block, family)
     fused = parts.attends and not has_rope, parts.proj and not has_rope, parts.fc2
     return tuple(name for name, is_fused in zip(_PARTS, fused, strict=True) if is_fused)

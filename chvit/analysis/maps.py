@@ -22,8 +22,8 @@ import torch
 from torch import Tensor, nn
 
 from chvit.errors import InputError
-from chvit.inference.runner import evaluating
 from chvit.models.layers import calls
+from chvit.models.layers.intake import evaluating
 from chvit.models.layers.readout import GatedPool
 from chvit.models.official_methods import OfficialMethods
 from chvit.trained.model import Channels, TrainedModel

@@ -43,26 +43,13 @@ def indexed(
             for message in found[1]:
                 log.warning(message)
             return found[0]
-        warnings = _Warnings()
-        log.addHandler(warnings)
-        stack.callback(log.removeHandler, warnings)
+        said: list[logging.LogRecord] = []  # of the files, to be said again
+        log.addFilter(keep := lambda record: said.append(record) or True)  # type: ignore[func-returns-value]
+        stack.callback(log.removeFilter, keep)
         images = build()
         with suppress(OSError, RuntimeError):  # torch reports a full disk as a RuntimeError.
-            _write(path, key, images, warnings.messages)
+            _write(path, key, images, [record.getMessage() for record in said if record.levelno >= logging.WARNING])
         return images
-
-
-class _Warnings(logging.Handler):
-    """Keeps what was said of the files, to say it again."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.messages: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.messages.append(record.getMessage())
-        if not log.parent or not (log.parent.hasHandlers() or len(log.handlers) > 1):
-            logging.lastResort.handle(record)  # type: ignore[union-attr]
 
 
 def _checksum(arrays: dict[str, Any], facts: str) -> int:

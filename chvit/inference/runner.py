@@ -26,7 +26,7 @@ from chvit.inference.config import EmbedConfig, InferenceConfig, TableConfig
 from chvit.inference.normalising import Normalisation
 from chvit.inference.reader import Chunk, Reader
 from chvit.models.layers.calls import Selection
-from chvit.models.layers.intake import without_statistics
+from chvit.models.layers.intake import evaluating, without_statistics
 from chvit.options import refuse_unused
 from chvit.trained.inputs import Framing
 from chvit.trained.loading import load
@@ -36,17 +36,6 @@ from chvit.trained.probed import ProbedModel
 log = logging.getLogger("chvit")
 
 ModelLike = str | Path | nn.Module
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 class Runner:
@@ -155,7 +144,7 @@ class Runner:
             on_device = torch.cuda.device(self.device if self.device.type == "cuda" else -1)
             normalised_here = without_statistics(self.model) if self.normalisation.took_over else nullcontext()
             precision = autocast(self.config.precision, self.device)
-            with evaluating(self.model), torch.no_grad(), on_device, normalised_here, precision:
+            with evaluating(self.model), on_device, normalised_here, precision:
                 yield
             self.reader.report_absent()
         finally:

@@ -52,7 +52,7 @@ def fit(
     if data.config.logger is not None and is_first_process():
         loggers = [*loggers, make_logger(data.config, run.path)]
     on_gpu = device_type(data.config.accelerator) == "cuda"
-    speed = hardware.Speed.choose(data.config, run, objective.untraceable, on_gpu)
+    speed = hardware.Speed.choose(data.config, run, objective.model.backbone.untraceable, on_gpu)
     if speed.cuda_graph and hardware.topology(data.config) != (1, 1):
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # as PyTorch's notes ask, before DDP is captured
     fabric.launch()  # the ranks meet here, so each has looked at the folder before rank 0 writes to it

@@ -94,7 +94,7 @@ class Reporter:
         if best is None or (score <= best["score"] if metric == "loss" else score >= best["score"]):
             state.best = {"metric": metric, "score": score, "epoch": len(state.history), "baseline": baseline}
             if self.keeps_best:
-                self.objective.save(self.run.best)
+                self.objective.model.save(self.run.best)
 
     def log_epoch(self, row: dict[str, float]) -> None:
         log.info(report.epoch_line(row, self.data.config.epochs))
@@ -104,7 +104,7 @@ class Reporter:
 
     def publish(self, history: report.History, is_last: bool = False) -> None:
         """Write the model and the metrics; and the pictures, unless they were drawn a moment ago."""
-        self.objective.save(self.run.model)
+        self.objective.model.save(self.run.model)
         if history:
             report.write_metrics(self.run.metrics, history)
             if is_last or time.monotonic() - self.plotted_at > _SECONDS_PER_PLOT:

@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -278,8 +279,9 @@ def test_another_objective_runs_on_the_same_loop(tmp_path, plate):
         def after_step(self, outputs, progress):
             self.steps += 1
 
-        def save(self, path):
-            path.touch()
+        @property
+        def model(self):
+            return SimpleNamespace(backbone=SimpleNamespace(untraceable=None), save=Path.touch)
 
     options = {"epochs": 5, "batch_size": 8, "lr": 0.2, "resume": True, "accelerator": "cpu"}
     run, config = open_run(RunConfig, tmp_path / "run", None, options)

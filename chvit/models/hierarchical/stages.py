@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from chvit.errors import InputError, require
+from chvit.models.layers.intake import evaluating
 
 STRIDES = (4, 8, 16, 32)
 PATCH = STRIDES[-1]
@@ -110,11 +111,9 @@ def _describe(cnn: nn.Module, in_chans: int) -> dict[int, tuple[int, int]]:
     info: Any = getattr(cnn, "feature_info", None)
     if hasattr(info, "reduction"):
         return {stride: (index, info.channels()[index]) for index, stride in enumerate(info.reduction())}
-    side, modes = 2 * PATCH, [(module, module.training) for module in cnn.modules()]
-    with torch.no_grad():
-        maps = cnn.eval()(next(cnn.parameters(), torch.empty(0)).new_zeros(1, in_chans, side, side))
-    for module, training in modes:
-        module.training = training
+    side = 2 * PATCH
+    with evaluating(cnn):
+        maps = cnn(next(cnn.parameters(), torch.empty(0)).new_zeros(1, in_chans, side, side))
     if not isinstance(maps, list | tuple) or any(stage.dim() != 4 for stage in maps):
         raise InputError("the backbone needs to return a list of feature maps [B, C, h, w], one for each stage")
     return {side // stage.shape[3]: (index, stage.shape[1]) for index, stage in enumerate(maps)}

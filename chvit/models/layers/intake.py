@@ -77,6 +77,19 @@ def _follow_the_weights(module: Normaliser, _: Any) -> None:
 
 
 @contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Meanwhile it is in eval mode and keeps no graph. Afterwards each part has the mode that it had."""
+    modes = {part: part.training for part in model.modules()}
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+@contextmanager
 def without_statistics(model: nn.Module) -> Iterator[None]:
     """Meanwhile the model takes pixels that have been normalised already."""
     held = {part: part.statistics_bits for part in model.modules() if isinstance(part, Normaliser)}

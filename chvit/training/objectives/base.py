@@ -12,6 +12,7 @@ from chvit.data.batch import Batch, uniform
 from chvit.data.pipeline import Pipeline
 from chvit.models.base import Backbone
 from chvit.runs.schedules import Progress
+from chvit.trained.model import TrainedModel
 from chvit.training.objectives.patches import patch_counts
 
 _DROP_PATH_STREAM = 1 << 20  # clear of the streams of augmented views
@@ -22,8 +23,8 @@ class Objective(nn.Module):
     a buffer. Every parameter that requires a gradient must get one in every `forward`, as DDP demands.
     """
 
+    model: TrainedModel  # the one that users will load
     pipeline: Pipeline
-    untraceable: str | None = None  # why `forward` can be neither compiled nor captured
     metric: str | None = None  # the validation score that picks the best model: the highest, or the lowest "loss"
     reads_undrawn = False  # its batches hold the planes that sampling has left out, too
     picture: str | None = None  # the name of the file that `draw` writes
@@ -34,10 +35,6 @@ class Objective(nn.Module):
 
     def forward(self, inputs: Any) -> dict[str, Tensor]:
         """Means over the batch. "loss" is minimised, and all scalars are logged. It reads no value on the host."""
-        raise NotImplementedError
-
-    def save(self, path: Path) -> None:
-        """Write the model that users will load."""
         raise NotImplementedError
 
     def draw(self, batch: Batch, path: Path) -> None:

@@ -1,7 +1,6 @@
 """DINO (Caron et al., 2021): a student learns to predict, from any view, what its own moving average sees."""
 
 import copy
-from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch
@@ -77,7 +76,11 @@ class Dino(Objective):
         self.teacher_head = copy.deepcopy(self.student_head).requires_grad_(False)
         self.pipeline, self.crop, self.config = pipeline, MultiCrop(augment, config), config
         self.register_buffer("centre", torch.zeros(config.prototypes))
-        self._temperature, self.untraceable = config.start_teacher_temperature, model.backbone.untraceable
+        self._temperature = config.start_teacher_temperature
+
+    @property
+    def model(self) -> TrainedModel:  # type: ignore[override]
+        return self.teacher
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -128,9 +131,6 @@ class Dino(Objective):
         self.centre.lerp_(mean, 1 - _CENTRE_MOMENTUM)
         teacher, student = _floats(self.teacher, self.teacher_head), _floats(self.student, self.student_head)
         torch._foreach_lerp_(teacher, student, 1 - teacher_schedule(self.config, progress)[1])
-
-    def save(self, path: Path) -> None:
-        self.teacher.save(path)
 
 
 def _floats(*modules: nn.Module) -> list[Tensor]:

@@ -73,7 +73,7 @@ class Masked(Objective):
         super().__init__()
         backbone, self.size = model.backbone, model.backbone.patch_size or 1
         self.model, self.pipeline, self.criterion, self.label_weight = model, pipeline, criterion, label_weight
-        self.untraceable, self.metric = backbone.untraceable, "loss" if criterion is None else model.task.metric
+        self.metric = "loss" if criterion is None else model.task.metric
         self.share = 1 - hidden
         self.patches, self.visible = patch_counts(backbone, model.framing.img_size, self.share)
         if self.visible == self.patches and (config.hcs == "none" or len(model.channel_names) == 1):
@@ -89,9 +89,6 @@ class Masked(Objective):
         # A patch's Fourier transform as a real matrix, which compiles where complex numbers would not.
         basis = torch.fft.fft2(torch.eye(self.size**2).unflatten(1, (self.size, self.size)), norm="ortho").flatten(1)
         self.register_buffer("fourier", torch.cat([basis.real, basis.imag], 1), persistent=False)
-
-    def save(self, path: Path) -> None:
-        self.model.save(path)
 
     def tokens(self, batch: Batch) -> int:
         keep = batch.drawn.keep if batch.drawn else batch.keep

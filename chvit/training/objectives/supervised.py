@@ -1,6 +1,5 @@
 """Learning from labels or masks."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
@@ -28,7 +27,7 @@ class Supervised(Objective):
         super().__init__()
         check_share(model.backbone, pipeline.size, share)
         self.model, self.pipeline, self.criterion, self.share = model, pipeline, criterion, share
-        self.untraceable, self.metric = model.backbone.untraceable, model.task.metric
+        self.metric = model.task.metric
 
     def prepare(self, batch: Batch, progress: Progress | None = None) -> Inputs:
         prepared = self.pipeline.prepare(batch, self.training)
@@ -54,6 +53,3 @@ class Supervised(Objective):
 
     def tokens(self, batch: Batch) -> int:
         return count_tokens(self.model.backbone, batch.keep, self.pipeline.size, self.share)
-
-    def save(self, path: Path) -> None:
-        self.model.save(path)
