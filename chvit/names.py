@@ -12,10 +12,6 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
-def may_be_range(item: str | int) -> bool:
-    return "-" in str(item)
-
-
 def expand_ranges(wanted: Sequence[str | int], channels: Sequence[str]) -> list[str | int]:
     """`wanted`, with each FIRST-LAST or FIRST-LAST:STEP replaced by those of `channels`, both ends included.
 
@@ -42,8 +38,7 @@ def expand_ranges(wanted: Sequence[str | int], channels: Sequence[str]) -> list[
 
 def select_channels(wanted: Sequence[str | int], channels: Sequence[str]) -> list[str]:
     """The members of `channels` that `wanted` gives by name, by position or in ranges."""
-    if any(map(may_be_range, wanted)):
-        wanted = expand_ranges(wanted, channels)
+    wanted = expand_ranges(wanted, channels)
     by_name = {str(i): name for i, name in enumerate(channels)} | {fold(name): name for name in channels}
     for name in wanted:
         if fold(str(name)) not in by_name:

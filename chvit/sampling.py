@@ -69,20 +69,16 @@ def _(available: Tensor, mode: str | None, most: int | None = None) -> Tensor:
 
 def _sample(available: Tensor, mode: str | None, generator: torch.Generator | None, most: int | None) -> Tensor:
     seed = torch.randint(2**62, (), generator=generator, device="cpu" if generator is None else generator.device)
-    keep = draw(available.cpu().numpy(), mode, np.random.default_rng(int(seed)), most)
-    return torch.from_numpy(np.ascontiguousarray(keep)).to(available.device)
-
-
-def draw(available: np.ndarray, mode: str | None, rng: np.random.Generator, most: int | None = None) -> np.ndarray:
-    has = available.sum(1).clip(0, most)
+    rng, among = np.random.default_rng(int(seed)), available.cpu().numpy()
+    has = among.sum(1).clip(0, most)
     if not has.all():
         raise InputError(f"image {has.argmin()} has no channel; each image needs at least one")
-    draws = 1 if mode == "batch" else len(available)
+    draws = 1 if mode == "batch" else len(among)
     counts = has
     if mode is not None:
         counts = _balanced_counts(has, rng) if mode == "balanced" else (rng.random(draws) * has).astype(int) + 1
-    scores = np.where(available, rng.random((draws, available.shape[1])), np.inf)
-    return scores.argsort(1).argsort(1) < counts[:, None]
+    scores = np.where(among, rng.random((draws, among.shape[1])), np.inf)
+    return torch.from_numpy(np.ascontiguousarray(scores.argsort(1).argsort(1) < counts[:, None])).to(available.device)
 
 
 def _balanced_counts(has: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -48,7 +48,6 @@ class Part(NamedTuple):
 
 
 class _Graph(NamedTuple):
-    form: Any
     replay: Callable[[], None]
     parts: Sequence[Part]
     outputs: Outputs
@@ -148,10 +147,6 @@ class Step:
         self.backends: dict[str, set[str]] = {}  # of each op, in the last step that was not a replay
 
     @property
-    def compiles(self) -> bool:
-        return self._call.active
-
-    @property
     def compiled(self) -> bool:
         return self._call.active and self._form is not None
 
@@ -191,7 +186,7 @@ class Step:
         self._repeats, self._form = self._repeats + 1 if form == self._form else 0, form
         if self._recorder is None:
             return
-        if self._graph is not None and self._graph.form != form:
+        if self._graph is not None and form != self._last_captured:
             # Only one set of activations is held at a time, so a short last batch fits where the full ones did.
             self._graph = None
             self._optimizer.zero_grad()
@@ -222,7 +217,7 @@ class Step:
             replay, outputs = recorder.record(step)
         except RuntimeError as error:
             return summary(error)
-        self._graph, self._last_captured = _Graph(self._form, replay, static, outputs), self._form
+        self._graph, self._last_captured = _Graph(replay, static, outputs), self._form
         return None
 
     def _trained(self) -> list[nn.Parameter]:
@@ -296,8 +291,17 @@ class _ModelAndLoss(nn.Module):
         return {"loss": self.loss(features, *targets)}
 
 
-class ModelStep(Step):
-    """`GraphedStep`, for any mode of sampling. Where that changes the shapes, the step is compiled but not captured."""
+class GraphedStep(Step):
+    """Forward, loss, backward and AdamW, replayed as one CUDA graph with a new channel draw each time.
+
+    `model` is a ChannelViT with `hcs="balanced"` or None; `loss(features, *targets)` gives a scalar. Both are compiled,
+    by default on a GPU only. `step(x, *targets, channels=None, mask=None, patches=None)` trains on one batch and
+    returns its loss, without waiting for it. `compiled` and `captured` say how the last step ran.
+
+    The first steps run uncaptured, to choose backends and compile. So does a batch of another shape, and every step
+    on a CPU. Changes to a group's `lr` and `weight_decay` take effect at once; the optimizer's other settings, moved
+    weights and a change of mode or dropout cause a new capture.
+    """
 
     def __init__(
         self,
@@ -316,6 +320,8 @@ class ModelStep(Step):
             raise InputError(f"optimizer is not a fused AdamW but {type(optimizer).__name__}; use chvit.adamw(model)")
         if autocast == torch.float16:
             raise InputError("autocast is float16, which needs loss scaling; GraphedStep needs bfloat16 or None")
+        if backbone.hcs not in ("balanced", None):
+            raise InputError(f"the model has hcs={backbone.hcs!r}, whose shapes vary; a graph needs 'balanced' or None")
         super().__init__(
             _ModelAndLoss(model, loss),
             optimizer,
@@ -323,7 +329,6 @@ class ModelStep(Step):
             max_grad_norm=max_grad_norm,
             compile=backbone.weight_device.type == "cuda" if compile is None else compile,
             cuda_graph=True,
-            varying=backbone.hcs not in ("balanced", None),
         )
         # A user's wrapper need not know the keyword `drop_path`; the model inside it then draws the factors itself.
         self._backbone, self._takes_factors = backbone, type(model).forward is ChannelVisionTransformer.forward
@@ -340,23 +345,3 @@ class ModelStep(Step):
             keywords["drop_path"] = draw_drop_path(rates, len(x), self._device)[plan.sequence_of]
         x, *moved = (tensor.to(self._device, non_blocking=True) for tensor in (x, *targets))
         return self.run([Part(1.0, (x, keywords, moved))])["loss"]
-
-
-class GraphedStep(ModelStep):
-    """Forward, loss, backward and AdamW, replayed as one CUDA graph with a new channel draw each time.
-
-    `model` is a ChannelViT with `hcs="balanced"` or None; `loss(features, *targets)` gives a scalar. Both are compiled,
-    by default on a GPU only. `step(x, *targets, channels=None, mask=None, patches=None)` trains on one batch and
-    returns its loss, without waiting for it. `compiled` and `captured` say how the last step ran.
-
-    The first steps run uncaptured, to choose backends and compile. So does a batch of another shape, and every step
-    on a CPU. Changes to a group's `lr` and `weight_decay` take effect at once; the optimizer's other settings, moved
-    weights and a change of mode or dropout cause a new capture.
-    """
-
-    def __init__(
-        self, model: nn.Module, loss: Callable[..., Tensor], optimizer: torch.optim.AdamW, **settings: Any
-    ) -> None:
-        super().__init__(model, loss, optimizer, **settings)
-        if (mode := self._backbone.hcs) not in ("balanced", None):
-            raise InputError(f"the model has hcs={mode!r}, whose shapes vary; a graph needs 'balanced' or None")

@@ -13,8 +13,7 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
 
-from chvit.models.hierarchical.baselines import ConvClassifier, HybridViT
-from chvit.models.hierarchical.transformer import HierarchicalTransformer
+from chvit.models.hierarchical import ConvClassifier, HierarchicalTransformer, HybridViT
 
 BATCH = 32
 

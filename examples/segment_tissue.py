@@ -12,8 +12,7 @@ import torch
 from skimage import color, data, filters, io
 from torch import Tensor, nn
 
-from chvit.models.hierarchical.attended_unet import HierarchicalUNet
-from chvit.models.hierarchical.unet import UNet
+from chvit.models.hierarchical import HierarchicalUNet, UNet
 from chvit.segmentation import confusion_counts, dice, dice_ce_loss, iou
 
 BATCH, CROP, TRAINING_COLUMNS = 8, 64, 384

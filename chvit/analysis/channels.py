@@ -9,10 +9,6 @@ from chvit.models.layers import calls
 from chvit.trained.model import Channels
 
 
-def has_channel_tokens(model: nn.Module) -> bool:
-    return backbone_of(model).reads == "tokens"
-
-
 def peak_sums(maps: Tensor, labels: Tensor, keep: Tensor, classes: int) -> Tensor:
     """float64 [2, K, m]: for each label and plane, the sum of the maps' maxima, and their count. Batches add up."""
     present = keep.double() if maps.shape[1] == keep.shape[1] else torch.ones(len(maps), 1, dtype=torch.float64)
@@ -68,7 +64,7 @@ def input_correlation(x: Tensor, mask: Tensor | None = None) -> Tensor:
 
 def embedding_correlation(model: nn.Module) -> Tensor:
     """[C, C]: Pearson's correlation of a ChannelViT's channel embeddings."""
-    if not has_channel_tokens(model):
+    if backbone_of(model).reads != "tokens":
         raise InputError("a ViT has no channel embeddings; this needs a ChannelViT")
     embeddings = backbone_of(model).patch_embed.embeddings().detach().cpu().float()
     return embeddings.corrcoef().reshape(len(embeddings), len(embeddings))

@@ -57,7 +57,7 @@ def explain(
     arrays = {"channels": np.array(trained.channel_names), "filters": channels.patch_filters(trained).numpy()}
     if trained.class_names:
         arrays["classes"] = np.array(trained.class_names)
-    if channels.has_channel_tokens(trained):
+    if trained.backbone.reads == "tokens":
         arrays["embedding_correlation"] = channels.embedding_correlation(trained).numpy()
     with runner.running():
         arrays |= _maps(runner, drawn, config) | _summaries(runner, sample, config)

@@ -18,10 +18,6 @@ def _figure(width: float, height: float, **keywords: Any) -> Any:
     return require("matplotlib.figure", "plot").Figure(figsize=(width, height), **keywords)
 
 
-def _save(figure: Any, path: Path) -> None:
-    figure.savefig(path, dpi=100)
-
-
 def _plain(text: str) -> str:
     """matplotlib would read what lies between two dollar signs as a formula."""
     return text.replace("$", r"\$")
@@ -59,7 +55,7 @@ def draw_maps(
     bar = figure.add_axes((1 - 0.7 / width, 0.1 / height, 0.1 / width, 1.6 / height))
     figure.colorbar(shown, bar, ticks=[0, 1]).set_label("share of the highest", fontsize=9)
     figure.suptitle(_plain(title), y=1 - 0.08 / height, fontsize=11)
-    _save(figure, path)
+    figure.savefig(path, dpi=100)
 
 
 def _matrix(axes: Any, values: np.ndarray, rows: Sequence[str], columns: Sequence[str], **style: Any) -> Any:
@@ -73,7 +69,7 @@ def draw_table(path: Path, table: np.ndarray, labels: Sequence[str], channels: S
     axes = figure.subplots()
     shown = _matrix(axes, table, labels, channels, cmap="viridis", vmin=0, aspect="auto")
     figure.colorbar(shown, label="highest relevance", shrink=min(1, 25 / len(labels)))
-    _save(figure, path)
+    figure.savefig(path, dpi=100)
 
 
 def draw_correlations(path: Path, matrices: Mapping[str, np.ndarray], channels: Sequence[str]) -> None:
@@ -84,7 +80,7 @@ def draw_correlations(path: Path, matrices: Mapping[str, np.ndarray], channels: 
         shown = _matrix(axes, matrix, channels, channels, cmap="RdBu_r", vmin=-1, vmax=1)
         axes.set(title=title, facecolor="0.6")
     figure.colorbar(shown, ax=panels, label="correlation")
-    _save(figure, path)
+    figure.savefig(path, dpi=100)
 
 
 def draw_filters(path: Path, filters: np.ndarray, channels: Sequence[str]) -> None:
@@ -106,4 +102,4 @@ def draw_filters(path: Path, filters: np.ndarray, channels: Sequence[str]) -> No
     axes.set_title(f"the {len(order)} strongest of {len(filters)} filters")
     if not shared:
         axes.set_yticks(np.arange(len(channels)) * (patch + 1) + (patch - 1) / 2, list(map(_plain, channels)))
-    _save(figure, path)
+    figure.savefig(path, dpi=100)

@@ -29,6 +29,7 @@ from chvit.models.official_methods import OfficialMethods
 from chvit.trained.model import Channels, TrainedModel
 from chvit.trained.probed import ProbedModel
 from chvit_kernels.axial_attention.reference import sees
+from chvit_kernels.runtime import wide
 
 _TOKENS_PER_PASS = 8192
 _SCORES_AT_ONCE = 1 << 23
@@ -56,7 +57,7 @@ def cls_attention(model: nn.Module, x: Tensor, mask: Tensor | None = None, *, ch
     block = backbone.blocks[-1]
 
     def rows(part: Tensor, keep: Tensor, _: Tensor) -> Tensor:
-        with torch.no_grad(), _recording([block]) as records:
+        with _recording([(block.attn.qkv, block.attn.proj)]) as records:
             model(part, mask=keep, channels=channels)
         with torch.autocast(x.device.type, enabled=False):
             q, k, _ = _by_head(records[0].qkv, count := _sequences(backbone, keep), 3, block.attn.num_heads)
@@ -87,26 +88,29 @@ def relevance(
     axial = backbone.reads == "tokens" and backbone.attention == "axial"
     pattern = partial(sees, patches=(x.shape[2] // size) * (x.shape[3] // size), extra=extra) if axial else None
     holds_spread = not plain_gradient and isinstance(backbone.norm, nn.LayerNorm)
+    watched = [(block.attn.qkv, block.attn.proj) for block in backbone.blocks]
+    watched += [(backbone.pool.kv, backbone.pool.proj)] if backbone.gated_pool else []
 
     def rows(part: Tensor, keep: Tensor, images: Tensor) -> Tensor:
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
             _recomputing(backbone.blocks),
-            _recording(backbone.blocks) as layers,
-            _recording_pool(backbone) as pools,
+            _recording(watched) as layers,
             backbone.norm.register_forward_hook(_with_constant_spread) if holds_spread else nullcontext(),
         ):
             logits = model(part.clone(), mask=keep, channels=channels)
             logits = logits if isinstance(model, TrainedModel) else backbone.head(logits)
             chosen = logits.argmax(1) if targets is None else targets[images].to(logits.device)
             score = logits.gather(1, chosen[:, None]).sum()
-            grads = list(torch.autograd.grad(score, [one.attended for one in layers + pools]))
-        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-            row = _wide(grads[0].new_zeros(count := _sequences(backbone, keep), len(layers[0].qkv) // count))
+            grads = list(torch.autograd.grad(score, [one.attended for one in layers]))
+        with torch.autocast(x.device.type, enabled=False):
+            row = grads[0].new_zeros(
+                count := _sequences(backbone, keep), len(layers[0].qkv) // count, dtype=wide(grads[0].dtype)
+            )
             row[:, 0] = 1
-            if pools:
-                row[:, extra:] = _through_pool(backbone.pool, pools[0].qkv, grads.pop(), extra)
+            if backbone.gated_pool:
+                row[:, extra:] = _through_pool(backbone.pool, layers.pop().qkv, grads.pop(), extra)
             for block, layer, grad in reversed(list(zip(backbone.blocks, layers, grads, strict=True))):
                 row = _through_block(row, layer.qkv, grad, block.attn.num_heads, block.attn.scale, pattern)
         return row[:, None]
@@ -155,13 +159,9 @@ def _through_pool(pool: GatedPool, kv: Tensor, grad: Tensor, extra: int) -> Tens
     return ((pool.scale * q @ k.mT).softmax(-1) * (grad @ v.mT)).clamp(min=0).mean((1, 2))
 
 
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def _by_head(rows: Tensor, images: int, parts: int, heads: int) -> tuple[Tensor, ...]:
     """[B * L, parts * D] as `parts` tensors [B, heads, L, d]."""
-    split = _wide(rows.detach()).unflatten(0, (images, -1)).unflatten(2, (parts, heads, -1))
+    split = rows.detach().to(wide(rows.dtype)).unflatten(0, (images, -1)).unflatten(2, (parts, heads, -1))
     return split.permute(2, 0, 3, 1, 4).contiguous().unbind()
 
 
@@ -200,7 +200,7 @@ def _as_maps(
     calls.check_images(x, 4, patch)
     keep, grid = calls.available_planes(mask, *x.shape[:2]), (x.shape[2] // patch, x.shape[3] // patch)
     planes = keep if backbone.reads == "tokens" else keep.new_ones(len(x), 1)
-    result = _wide(backbone.pos_embed.new_zeros(*planes.shape, maps, *grid))
+    result = backbone.pos_embed.new_zeros(*planes.shape, maps, *grid, dtype=wide(backbone.pos_embed.dtype))
     counts = planes.sum(1)
     with evaluating(model):
         for count in counts.unique().tolist():
@@ -215,20 +215,21 @@ def _as_maps(
 
 @dataclass
 class _Record:
-    """What went into one block's attention, [T, 3D], and what came out, [T, D] or CLS's alone."""
+    """What went into one attention, [T, 3D] or the pool's [T, 2D], and what came out, [T, D] or CLS's alone."""
 
     qkv: Tensor
     attended: Any = None
 
 
 @contextmanager
-def _recording(blocks: Sequence[Any]) -> Iterator[list[_Record]]:
+def _recording(layers: Sequence[tuple[nn.Module, nn.Module]]) -> Iterator[list[_Record]]:
+    """`layers` are those before and after each attention, in the order in which they run."""
     records: list[_Record] = []
 
     def after_qkv(module: nn.Module, arguments: Any, qkv: Tensor) -> None:
         if torch.is_grad_enabled() and not qkv.requires_grad:  # the model is frozen
             qkv.requires_grad_()
-        if len(records) < len(blocks):  # after that, the backward pass is recomputing them
+        if len(records) < len(layers):  # after that, the backward pass is recomputing them
             records.append(_Record(qkv.detach()))
 
     def before_proj(module: nn.Module, arguments: tuple[Tensor]) -> None:
@@ -236,21 +237,9 @@ def _recording(blocks: Sequence[Any]) -> Iterator[list[_Record]]:
             records[-1].attended = arguments[0]
 
     with ExitStack() as hooks:
-        for block in blocks:
-            hooks.enter_context(block.attn.qkv.register_forward_hook(after_qkv))
-            hooks.enter_context(block.attn.proj.register_forward_pre_hook(before_proj))
-        yield records
-
-
-@contextmanager
-def _recording_pool(backbone: Any) -> Iterator[list[_Record]]:
-    """The keys and values of the gated pool [T, 2D] and its output [B, D], if there is one."""
-    records: list[_Record] = []
-    with ExitStack() as hooks:
-        if backbone.gated_pool:
-            pool = backbone.pool
-            hooks.enter_context(pool.kv.register_forward_hook(lambda _, __, kv: records.append(_Record(kv.detach()))))
-            hooks.enter_context(pool.proj.register_forward_pre_hook(lambda _, x: setattr(records[0], "attended", x[0])))
+        for qkv, proj in layers:
+            hooks.enter_context(qkv.register_forward_hook(after_qkv))
+            hooks.enter_context(proj.register_forward_pre_hook(before_proj))
         yield records
 
 

@@ -62,15 +62,11 @@ def from_hub(name: str, overrides: dict[str, Any]) -> OfficialMethods:
                 "check the name and the connection, or give a folder with its config.json and model.safetensors"
             ) from error
 
-    return _convert(name, fetch, overrides)
+    return convert(name, fetch, overrides)
 
 
-def from_folder(folder: Path, overrides: dict[str, Any]) -> OfficialMethods:
-    """A folder with config.json and model.safetensors, as `save_pretrained` writes."""
-    return _convert(str(folder), folder.joinpath, overrides)
-
-
-def _convert(name: str, fetch: Callable[[str], Path], overrides: dict[str, Any]) -> OfficialMethods:
+def convert(name: str, fetch: Callable[[str], Path], overrides: dict[str, Any]) -> OfficialMethods:
+    """`fetch` gives the path of config.json and of model.safetensors, as `save_pretrained` writes them."""
     settings = _settings(name, fetch("config.json"))
     path, kind = fetch("model.safetensors"), settings.get("model_type")
     source = {key.removeprefix(f"{kind}."): value.float() for key, value in own.read(path)[0].items()}

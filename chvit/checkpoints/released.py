@@ -35,10 +35,6 @@ CHANNELS = {
 _TRAINED_AT = {"so2sat": 32, "camelyon": 96}
 
 
-def load(name: str, overrides: dict[str, Any]) -> Saveable:
-    return read(name, fetch(name), overrides)
-
-
 def read(name: str, path: Path, overrides: dict[str, Any]) -> Saveable:
     log.warning(f"{name} is insitro's work, under a non-commercial licence (CC BY-NC); check that it covers your use.")
     try:

@@ -13,16 +13,9 @@ READOUTS = ("cls", "mean", "channels", "isolated")
 class MeasureConfig(ReadConfig):
     reads_splits = False
 
-    normalize_by: str | None = option(None, "Normalising", "Measure statistics for each value of this column: plate.")
-    clip: float | None = option(
-        None, "Normalising", "Clip each channel at this percentile and at 100 less it, as 0.1.", least=0, below=50
-    )
-
 
 @dataclass(frozen=True, kw_only=True)
-class InferenceConfig(MeasureConfig):
-    reads_splits = True
-
+class InferenceConfig(ReadConfig):
     img_size: int | None = option(None, "Reading", "Side of the model's input. Default: its own.", least=1, most=8192)
     statistics: str | None = option(
         None, "Normalising", "Take the pixel statistics from this file of `chvit measure`.", path="always"

@@ -30,13 +30,13 @@ def _read(source: str | os.PathLike[str], overrides: dict[str, Any]) -> Saveable
     path, name = Path(source).expanduser(), os.fspath(source)
     if not path.exists():
         if name in released.CHANNELS:
-            return released.load(name, overrides)
+            return released.read(name, released.fetch(name), overrides)
         if repository := hub.hub_name(name):
             return hub.from_hub(repository, overrides)
     if path.is_dir():
         folder, path = path, path / "model.safetensors"
         if (folder / "config.json").is_file() and path.is_file() and own.read(path)[1] is None:
-            return hub.from_folder(folder, overrides)
+            return hub.convert(str(folder), folder.joinpath, overrides)
     if not path.is_file():
         close = difflib.get_close_matches(name, released.CHANNELS, n=1)
         raise InputError(

@@ -48,13 +48,9 @@ class RunConfig(SplitConfig):
         "Resize all of an image, or its largest square, or crop it. Default: pad; crop for masks.",
         choices=FITS,
     )
-    clip: float | None = option(
-        None, "Data", "Clip each channel at this percentile and at 100 less it, as 0.1.", least=0, below=50
-    )
     normalize: str = option(
-        "dataset", "Data", "image standardises each plane by its own mean and std.", choices=("dataset", "image")
+        "dataset", "Normalising", "image standardises each plane by its own mean and std.", choices=("dataset", "image")
     )
-    normalize_by: str | None = option(None, "Data", "Measure statistics for each value of this column: plate.")
     region: int | None = option(
         None, "Data", "Hold out squares of about this side of a lone scene; 0 for none. Default: by its size.", least=0
     )

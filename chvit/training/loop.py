@@ -53,6 +53,8 @@ def fit(
         loggers = [*loggers, make_logger(data.config, run.path)]
     on_gpu = device_type(data.config.accelerator) == "cuda"
     speed = hardware.Speed.choose(data.config, run, objective.model.backbone.untraceable, on_gpu)
+    if speed.compile:
+        log.info("Compiling the step, which can take minutes. --no-compile starts at once, and trains more slowly.")
     if speed.cuda_graph and hardware.topology(data.config) != (1, 1):
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # as PyTorch's notes ask, before DDP is captured
     fabric.launch()  # the ranks meet here, so each has looked at the folder before rank 0 writes to it
@@ -139,8 +141,6 @@ class _Loop:
             log.info(f"Resuming at step {self.state.step:,} of {total:,}.")
         batches = load(self.batches, range(self.state.step * parts, total * parts), self.workers, self.device)
         self.objective.train()
-        if self.step.compiles:
-            log.info("Compiling the step, which can take minutes. --no-compile starts at once, and trains more slowly.")
         shown = self.config.progress and self.fabric.is_global_zero
         with hardware.asked_to_stop() as self.terminated, closing(batches), progress_bar(shown) as bar:
             task = bar.add_task("Training", total=total, completed=self.state.step)

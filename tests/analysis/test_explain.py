@@ -56,7 +56,7 @@ def run(plate):
 @pytest.fixture
 def no_figures(monkeypatch):
     """They are laid out, but not rendered."""
-    monkeypatch.setattr(figures, "_save", lambda figure, path: path.touch())
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path, dpi: path.touch())
 
 
 def test_relevance_finds_the_planted_channel_and_place(run):
@@ -126,7 +126,7 @@ def test_an_empty_plane_stays_dark_and_the_title_has_the_true_label(tmp_path, mo
     _, manifest = make_plate(tmp_path)
     train(manifest, tmp_path / "run", **TINY | {"epochs": 1})
     drawn = {}
-    monkeypatch.setattr(figures, "_save", lambda figure, path: drawn.update({path.name: figure}))
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path, dpi: drawn.update({path.name: figure}))
     assert explain(tmp_path / "run", manifest, tmp_path / "out", rows="2")["label"].tolist() == ["NA"]
     assert drawn["row_000002.png"].get_suptitle().startswith("row 2, labelled NA: predicted")
     noise = np.random.default_rng(0).normal(-1, 0.02, (1, 16, 16))

@@ -13,7 +13,7 @@ from chvit.cli.app import app
 from chvit.inference import evaluate
 from chvit.models.baselines.vit import VisionTransformer
 from chvit.models.channelvit.model import ChannelVisionTransformer
-from chvit.models.hierarchical.baselines import ConvClassifier
+from chvit.models.hierarchical import ConvClassifier
 from chvit.runs import report
 from chvit.training import train
 from tests.data.plates import CHANNELS, make_plate, read_table, write_table

@@ -40,7 +40,7 @@ def first_step(monkeypatch, manifest, **options):
 def test_the_loss_is_the_formula_on_the_hidden_patches(tmp_path, monkeypatch, mixed):
     objective, inputs = first_step(monkeypatch, plate(tmp_path, mixed))
     _, true, guessed = objective.eval()._reconstruct(inputs)
-    image, channel = inputs.batch.planes.slots // 3, inputs.batch.planes.slots % 3
+    image, channel = inputs.batch.slots // 3, inputs.batch.slots % 3
     hidden = torch.ones(true.shape[:2], dtype=torch.bool).scatter(1, inputs.visible, False)
     hidden[~inputs.plan.keep[image, channel]] = True
     true = (true - true.mean(2, keepdim=True)) / (true.var(2, correction=0, keepdim=True) + 1e-6).sqrt()
@@ -54,7 +54,7 @@ def test_the_loss_is_the_formula_on_the_hidden_patches(tmp_path, monkeypatch, mi
 @pytest.mark.parametrize("model", [EXTRAS, AXIAL])
 def test_the_guess_depends_on_every_visible_patch_and_on_no_hidden_one(tmp_path, monkeypatch, model):
     objective, inputs = first_step(monkeypatch, plate(tmp_path), **model)
-    pixels = torch.randn(len(inputs.batch.planes.pixels), 8, 8, requires_grad=True)
+    pixels = torch.randn(len(inputs.batch.pixels), 8, 8, requires_grad=True)
     encoded = objective.eval().model.backbone.forward_tokens(pixels[None], plan=inputs.plan.backbone)
     guessed = objective.decoder(encoded, inputs.visible, inputs.decoder_plan, objective.is_axial)
     guessed[:3].square().sum().backward()  # the first image's planes

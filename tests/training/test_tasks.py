@@ -11,7 +11,7 @@ from chvit.errors import InputError
 from chvit.inference import evaluate, predict
 from chvit.trained.tasks import Task
 from chvit.training import train
-from chvit.training.objectives.criterion import Criterion, class_weights
+from chvit.training.objectives.supervised import Criterion, class_weights
 from tests.data.plates import TINY, read_table, write_table
 
 LEVELS = np.random.default_rng(0).random((60, 2))

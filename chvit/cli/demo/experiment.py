@@ -10,7 +10,7 @@ from torch import Tensor
 
 from chvit.cli.demo.scene import CHANNELS, CLASSES, CROP, Crops
 from chvit.models.channelvit.model import ChannelVisionTransformer
-from chvit.step import ModelStep, adamw
+from chvit.step import adamw
 
 STEPS = 2000
 _BATCH, _RATE = 128, 5e-3
@@ -33,18 +33,16 @@ def steps_for(hcs: str | None, steps: int) -> int:
 
 def train(model: Any, crops: Crops, steps: int, seed: int, on_step: Callable[[], None] = lambda: None) -> None:
     """AdamW with a warm-up and a cosine. Runs of one seed see the same batches."""
-    optimizer = adamw(model, _RATE, weight_decay=0.05)
-
-    def loss(features: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(model.head(features), labels, label_smoothing=0.1)
-
-    take_step = ModelStep(model, loss, optimizer, autocast=None, max_grad_norm=1.0)
-    generator = torch.Generator().manual_seed(seed)
+    optimizer, generator = adamw(model, _RATE, weight_decay=0.05), torch.Generator().manual_seed(seed)
     model.train()
     for step in range(steps):
         for group in optimizer.param_groups:
             group["lr"] = _RATE * min(1, (step + 1) / (0.05 * steps)) * (1 + math.cos(math.pi * step / steps)) / 2
-        take_step(*_batch(crops, generator))
+        images, labels = (own.to(model.weight_device) for own in _batch(crops, generator))
+        optimizer.zero_grad()
+        F.cross_entropy(model.head(model(images)), labels, label_smoothing=0.1).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
         on_step()
 
 

@@ -96,10 +96,10 @@ class FAN(Transformer):
     @takes_settings
     def __init__(self, *official: Any, stem: str = "conv", **keywords: Any) -> None:
         settings = Settings(*official, **keywords)
-        super().__init__(settings)
+        super().__init__(settings, stem=stem)
         if stem not in ("conv", "linear"):
             raise InputError(f"stem is {stem!r}; it needs 'conv' or 'linear'")
-        self.stem, self.hcs, sizes = stem, settings.hcs, (self.patch_size, self.in_chans, self.embed_dim)
+        self.hcs, sizes = settings.hcs, (self.patch_size, self.in_chans, self.embed_dim)
         self.patch_embed: Any = ConvPatchEmbed(*sizes) if stem == "conv" else PatchEmbed(self.img_size, *sizes)
         self.cls_token = settings.table(1)
         self.pos_proj = nn.Linear(4 * _FREQUENCIES, self.embed_dim).apply(init_linear)
@@ -108,9 +108,6 @@ class FAN(Transformer):
         self.class_blocks = settings.encoder(depth=_CLASS_BLOCKS, drop_path_rate=0.0)
         self.norm = settings.norm_layer(self.embed_dim)
         self.head = settings.head()
-
-    def _current(self) -> dict[str, Any]:
-        return super()._current() | {"stem": self.stem}
 
     def drop_path_rates(self) -> list[float]:
         return self.blocks.drop_path_rates()

@@ -38,23 +38,21 @@ class Attention(nn.Module):
     def forward(
         self, x: Tensor, sequences: Sequences | None = None, first_only: bool = False, sees: Tensor | None = None
     ) -> Any:
-        """`packed`, as the model calls it; or the official call, [B, L, D] -> its output and its attention maps.
+        """As the model calls it: packed rows [T, D] -> [T, D], or [B, D] for the first row of each sequence.
 
-        There, bool `sees` [L, L] marks the keys of each query.
+        The official call takes [B, L, D], and gives the attention maps too. Bool `sees` [L, L] marks each query's keys.
         """
         if sequences is not None:
-            return self.packed(x, sequences, first_only)
+            return self.proj_drop(call_linear(self.proj, self.attend(x, sequences, first_only)))
         if self.axial and sees is None:
             raise InputError(_NEEDS_PLANES)
-        out, maps = self._with_maps(self.qkv(x), sees)
-        return self.proj_drop(self.proj(out)), maps
-
-    def packed(self, x: Tensor, sequences: Sequences, first_only: bool) -> Tensor:
-        """[T, D] -> [T, D], or [B, D] for the first row of each sequence."""
-        return self.proj_drop(call_linear(self.proj, self.attend(x, sequences, first_only)))
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.num_heads, -1)).transpose(-4, -2).unbind(-3)
+        scores = q @ k.mT * self.scale
+        maps = self.attn_drop((scores if sees is None else scores.masked_fill(~sees, -torch.inf)).softmax(-1))
+        return self.proj_drop(self.proj((maps @ v).transpose(-3, -2).flatten(-2))), maps
 
     def attend(self, x: Tensor, sequences: Sequences, first_only: bool, needed: Tensor | None = None) -> Tensor:
-        """As `packed`, before the projection. `needed` holds the drop-path factors of the result's rows."""
+        """As the packed call, before the projection. `needed` holds the drop-path factors of the result's rows."""
         if self.axial and not _is_axial(sequences):
             raise InputError(_NEEDS_PLANES)
         heads, dim = (self.num_heads, x.shape[1] // self.num_heads), x.shape[1]
@@ -68,13 +66,6 @@ class Attention(nn.Module):
         qkv = call_linear(self.qkv, x).unflatten(1, (3, *heads))
         out = sequences.attend(qkv, self.scale, dropout, None if first_only else needed).flatten(1)
         return sequences.first(out) if first_only else out
-
-    def _with_maps(self, qkv: Tensor, sees: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """[..., L, 3D] -> [..., L, D], and the maps [..., H, L, L]."""
-        q, k, v = qkv.unflatten(-1, (3, self.num_heads, -1)).transpose(-4, -2).unbind(-3)
-        scores = q @ k.mT * self.scale
-        maps = self.attn_drop((scores if sees is None else scores.masked_fill(~sees, -torch.inf)).softmax(-1))
-        return (maps @ v).transpose(-3, -2).flatten(-2), maps
 
 
 def _is_axial(sequences: Sequences) -> TypeGuard[Packed]:

@@ -18,9 +18,8 @@ from chvit.runs.schedules import Progress
 from chvit.trained.model import RunPlan, TrainedModel
 from chvit.training.config import RunConfig
 from chvit.training.objectives.base import Objective, count_tokens, drop_path_factors
-from chvit.training.objectives.criterion import Criterion
 from chvit.training.objectives.patches import draw_patches, patch_counts
-from chvit.training.objectives.supervised import Supervised
+from chvit.training.objectives.supervised import Criterion, Supervised
 from chvit_kernels.runtime import to_device
 
 _FOURIER_WEIGHT = 0.01

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import chvit
-from chvit.models.hierarchical.baselines import ConvClassifier
+from chvit.models.hierarchical import ConvClassifier
 
 NAMES = ["DNA", "ER", "Mito", "AGP"]
 SIZES = {"img_size": 32, "patch_size": 8, "in_chans": 4, "embed_dim": 16, "depth": 2, "num_heads": 2}

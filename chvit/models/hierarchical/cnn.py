@@ -1,18 +1,23 @@
-"""A CNN as four stages, at strides 4, 8, 16 and 32; and the image sizes that it takes."""
+"""The CNN that these models are built on: four stages at strides 4, 8, 16 and 32, and the image sizes that it takes."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from chvit.errors import InputError, require
+from chvit.models.base import Backbone
 from chvit.models.layers.intake import evaluating
 
 STRIDES = (4, 8, 16, 32)
 PATCH = STRIDES[-1]
 ImageSize = int | Sequence[int]
+
+# The keywords that several models take, with their defaults.
+CNN = {"freeze_backbone": False, "backbone_options": None}
+BLOCKS = {"mlp_ratio": 4.0, "drop_rate": 0.0, "attn_drop_rate": 0.0, "drop_path_rate": 0.0}
 
 
 def height_and_width(img_size: ImageSize) -> tuple[int, int]:
@@ -117,3 +122,26 @@ def _describe(cnn: nn.Module, in_chans: int) -> dict[int, tuple[int, int]]:
     if not isinstance(maps, list | tuple) or any(stage.dim() != 4 for stage in maps):
         raise InputError("the backbone needs to return a list of feature maps [B, C, h, w], one for each stage")
     return {side // stage.shape[3]: (index, stage.shape[1]) for index, stage in enumerate(maps)}
+
+
+class CnnModel(Backbone):
+    """A subclass hands `locals()` of its constructor to this one. There, `shared` may hold any of its `takes`."""
+
+    size_multiple = PATCH
+    takes: ClassVar[dict[str, Any]] = CNN
+
+    def __init__(self, keywords: dict[str, Any]) -> None:
+        super().__init__(keywords["in_chans"], keywords.get("channel_names"), keywords.get("input_drop", 0.0))
+        for name in keywords["shared"].keys() - self.takes:
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {name!r}")
+        # A saved file has its own weights, so loading downloads none.
+        self._record(self.takes | keywords | keywords["shared"] | {"pretrained": False}, "shared")
+
+    def _stages(self, pretrained: bool, zoom: int = 1) -> Stages:
+        backbone, frozen, options = (self._keywords[name] for name in ("backbone", *CNN))
+        return Stages(backbone, self.in_chans, pretrained, frozen, zoom=zoom, options=options)
+
+    def _block_options(self) -> dict[str, Any]:
+        """The keywords of `Encoder.build`."""
+        mlp_ratio, drop, attn_drop, drop_path_rate = (self._keywords[name] for name in BLOCKS)
+        return {"mlp_ratio": mlp_ratio, "drop": drop, "attn_drop": attn_drop, "drop_path_rate": drop_path_rate}
