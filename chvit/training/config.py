@@ -11,6 +11,7 @@ from chvit.data.windows import FITS
 from chvit.options import option
 
 HCS_MODES = ("balanced", "sample", "batch", "none")
+_INTENSITY = "Each channel gets a gain within 1 ± this, and an offset within ± this many standard deviations."
 DINO_MODEL = "channelvit_small"  # the ChannelViT paper found channel sampling to make DINO unstable
 
 
@@ -36,7 +37,7 @@ class RunConfig(SplitConfig):
     keep_patches: float = option(
         1.0, "Model", "Each step encodes a random share of every channel's patches, as 0.5.", least=0.001, most=1
     )
-    drop_path: float | None = option(None, "Model", "Stochastic depth. Default: 0.1.", least=0, below=1)
+    drop_path: float | None = option(None, "Model", "Stochastic depth. Default: 0.1; 0 on a CNN.", least=0, below=1)
     embedding_std: float | None = option(
         None, "Model", "The deviation of new position and channel embeddings. Default: by the run's length.", least=0
     )
@@ -64,8 +65,8 @@ class RunConfig(SplitConfig):
 
     flips: str = option("both", "Augmentation", "Random flips.", choices=FLIPS)
     rotations: str = option("quarter", "Augmentation", "Random rotations.", choices=ROTATIONS)
-    min_area: float = option(1.0, "Augmentation", "The smallest random crop; 1 for none.", least=0.01, most=1)
-    intensity: float = option(0.0, "Augmentation", "Random gain and offset of each channel.", least=0, below=1)
+    min_area: float = option(1.0, "Augmentation", "The least share of a random crop; 1 for none.", least=0.01, most=1)
+    intensity: float = option(0.0, "Augmentation", _INTENSITY, least=0, below=1)
 
     epochs: int = option(100, "Optimisation", "Passes over the training split.", least=1)
     batch_size: int | None = option(
@@ -142,7 +143,7 @@ class PretrainConfig(RunConfig):
     min_area: float = option(
         0.4, "Augmentation", "The smallest global crop, and the largest local one.", least=0.01, most=1
     )
-    intensity: float = option(0.1, "Augmentation", "Random gain and offset of each channel.", least=0, below=1)
+    intensity: float = option(0.1, "Augmentation", _INTENSITY, least=0, below=1)
     clip_grad: float | None = option(3.0, "Optimisation", "Clip the gradient to this norm.", least=1e-12)
 
     method: str = option("dino", "Model", "Self-distillation, or filling in hidden patches.", choices=("dino", "mae"))
