@@ -128,9 +128,11 @@ def _labelled_rows(model: ModelLike, manifest: Manifest, config: ProbeConfig, si
     rows, reason = LabelledRows(manifest, config.label, group=config.group), "the manifest has a `split` column"
     refuse_unused(config, manifest.has_splits, reason, "group", "split_by_row", "val_fraction")
     rows.check_labels(manifest, config.task)
-    if not manifest.has_splits:
+    if manifest.has_splits:
+        RunFolder.check_split_column(model, manifest, rows)
+    else:
         scene = manifest.grid[2:] if manifest.has_centres and not rows.fields.any() and manifest.grid else None
-        earlier = RunFolder.labels_learnt_by(model, manifest, rows, config)
+        earlier = RunFolder.labels_learnt_by(model, manifest, rows, config, side)
         choose_splits(rows, config, side, scene, earlier=earlier)
     rows.check_training_rows(manifest, config.label, "classify")
     if (rows.splits == TRAIN).all():

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chvit.data.images.ngff import chunk_checksum
-from chvit.data.splits import NEW, TRAIN
+from chvit.data.splits import NEAR, NEW, TRAIN, may_overlap
 from chvit.data.tables.manifest import Manifest, Row
 from chvit.data.tables.row_files import ImageFile
 from chvit.errors import InputError
@@ -100,8 +100,11 @@ class SeenRows(NamedTuple):
         except (zipfile.BadZipFile, ValueError, TypeError, EOFError):
             raise InputError(f"{path} is damaged; restore it, or delete it") from None
 
-    def splits_of(self, other: "SeenRows") -> np.ndarray:
-        """The split that each row of `other` has here, or NEW. In a field of one split, any cell has that split."""
+    def splits_of(self, other: "SeenRows", side: int) -> np.ndarray:
+        """The split that each row of `other` has here, or NEW, or NEAR for crops of this `side`.
+
+        In a field of one split, any cell has that split.
+        """
         lowest, highest = np.full(self.fields.max() + 1, 127), np.full(self.fields.max() + 1, NEW)
         np.minimum.at(lowest, self.fields, self.splits)
         np.maximum.at(highest, self.fields, self.splits)
@@ -113,6 +116,9 @@ class SeenRows(NamedTuple):
             known[place] = min(self.splits[row], known.get(place, 127))
         for row in np.flatnonzero((origin != NEW) & (splits == NEW)):
             splits[row] = known.get((origin[row], *other.pixels[row]), NEW)
+        if len(added := np.flatnonzero((origin != NEW) & (splits == NEW))):
+            trained = np.column_stack([self.fields, self.pixels])[self.splits == TRAIN]
+            splits[added[may_overlap(np.column_stack([origin, other.pixels])[added], trained, side)]] = NEAR
         return splits
 
     def _origins(self, other: "SeenRows", lowest: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from chvit.data import splits
 from chvit.data.config import SplitConfig
 from chvit.data.dataset import ImageSet
-from chvit.data.splits import NEW, SPLITS, TEST, TRAIN, UNUSED, VAL
+from chvit.data.splits import NEAR, NEW, SPLITS, TEST, TRAIN, UNUSED, VAL
 from chvit.data.targets import LabelledRows
 from chvit.errors import InputError
 from chvit.trained.inputs import CELL_SIDE
@@ -21,7 +21,7 @@ _REMEDY = "add a `split` column, name what belongs together with --group, or pas
 
 
 class Earlier(NamedTuple):
-    """The split that each row had in an earlier run, or NEW; and that run's `regions`, if it split one scene."""
+    """The split that each row had in an earlier run, NEW or NEAR; and that run's `regions`, if it split one scene."""
 
     splits: np.ndarray
     regions: Sequence[Sequence[Any]] = ()
@@ -45,7 +45,7 @@ def choose_splits(
     if earlier.regions and rows.masks and len(rows) == 1:
         take_splits(rows, earlier)
         return region
-    known, is_new = earlier.splits, earlier.splits == NEW
+    known, is_new = earlier.splits, earlier.splits < TRAIN
     trains, validates = (np.isin(rows.groups, rows.groups[known == split]) for split in (TRAIN, VAL))
     if (is_new & ~trains & ~validates).any():
         region = _split_afresh(rows, config, side, scene, region)
@@ -55,6 +55,7 @@ def choose_splits(
     elif rows.centres is not None and len(added := np.flatnonzero(is_new & trains & validates)):
         points = _points(rows, rows.fields)
         rows.splits[added[splits.may_overlap(points[added], points[known == VAL], side or CELL_SIDE)]] = UNUSED
+    rows.splits[(known == NEAR) & (rows.splits == VAL)] = UNUSED
     if VAL not in rows.splits and TEST not in rows.splits:
         raise InputError(
             f"the model has been trained on every row or group that could be held out; add rows, {_REMEDY}"

@@ -11,6 +11,7 @@ SPLITS = ("train", "val", "test")
 STORED_SPLITS = (*SPLITS, "unused")  # A run leaves out the rows whose crops touch those that it validates on.
 TRAIN, VAL, TEST, UNUSED = range(4)
 NEW = -1  # of a row that an earlier run has not seen
+NEAR = -2  # of such a row whose crop may overlap one that the run trained on
 _SPELLINGS = {"training": "train", "valid": "val", "validate": "val", "validation": "val", "testing": "test"}
 _LEAST_REGIONS, _LEAST_SIDE = 4, 16
 

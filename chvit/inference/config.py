@@ -59,7 +59,9 @@ class TableConfig(CompiledConfig):
         least=1,
         free=True,
     )
-    resume: bool = option(False, "Large jobs", "Go on from what a stopped command has done, if anything.", free=True)
+    resume: bool = option(
+        False, "Large jobs", "Leave a finished --out alone, and refuse the work of another model.", free=True
+    )
     skip_bad: bool = option(False, "Large jobs", "List unreadable rows in FILE.skipped.csv, and go on.", free=True)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from chvit.data.splits import NEW, STORED_SPLITS
+from chvit.data.splits import NEAR, NEW, SPLITS, STORED_SPLITS
 from chvit.data.tables.manifest import Row
 from chvit.errors import InputError, require
 from chvit.inference.config import EvalConfig, RowsConfig
@@ -22,7 +22,7 @@ from chvit.runs.receipt import Receipt
 
 log = logging.getLogger("chvit")
 
-_NAMES = dict(enumerate(STORED_SPLITS)) | {NEW: "test"}
+_NAMES = dict(enumerate(STORED_SPLITS)) | {NEW: "test", NEAR: "train"}
 
 
 def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = None, **options: Any) -> dict[str, Any]:
@@ -35,6 +35,8 @@ def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = No
     runner.need_classes("eval")
     path = None if isinstance(model, torch.nn.Module) else Path(model)
     split, select = select_rows(runner, config, RunFolder.holding(model))
+    if runner.manifest.has_splits and config.split is None and split != "all":
+        RunFolder.check_split_column(model, runner.manifest, held=[SPLITS.index(split)])
     names, used = runner.model.channel_names, runner.reader.used
     subsets = choose_subsets(used, config.max_subsets) if config.subsets else []
     if 0 < len(subsets) < 2 ** len(used) - 1:
@@ -65,7 +67,7 @@ def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = No
 def select_rows(runner: Runner, config: RowsConfig, run: RunFolder | None) -> tuple[str, Callable[[], Iterator[Row]]]:
     """By the `split` column; without one, by the split that each row had in the run. Rows new to it are "test"."""
     manifest, run = runner.manifest, run if run is not None and not runner.manifest.has_splits else None
-    earlier = None if run is None else run.earlier(manifest)
+    earlier = None if run is None else run.earlier(manifest, runner.framing.crop)
     known = earlier if earlier and np.any(earlier.splits != NEW) else None
 
     def with_splits() -> Iterator[tuple[Row, str | None]]:

@@ -197,8 +197,9 @@ def test_eval_scores_held_out_rows_unless_told_otherwise(run, tmp_path, plate):
 
     assert scored(plate[1]) == ("val", 4)  # the run's own split, for a copy of its manifest
     assert scored(plate[1], split="train") == ("train", 16)
-    rows = [row | {"split": ["train", "val", "Test"][i % 3]} for i, row in enumerate(plate[0])]
-    assert scored(write_table(tmp_path / "m.csv", rows)) == ("test", 6)
+    held, own = iter(["val", "Test", "Test", "Test"]), [row["split"] for row in read_table(run / "splits.csv")]
+    rows = [row | {"split": next(held) if was == "val" else was} for row, was in zip(plate[0], own, strict=True)]
+    assert scored(write_table(tmp_path / "m.csv", rows)) == ("test", 3)
     with pytest.raises(InputError, match="no row whose split is test"):
         scored(plate[1], split="test")
 

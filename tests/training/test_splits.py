@@ -201,3 +201,36 @@ def test_fields_stay_held_out_when_their_cells_are_outlined_again(counts):
     if sum(counts) != 80:
         with pytest.raises(InputError, match=f"has 80 rows, and run.csv gives {sum(counts)}"):
             evaluate("run", "run.csv")
+
+
+def test_a_cell_whose_centre_has_moved_is_not_held_out_from_the_run_that_trained_on_it():
+    rows = cells(range(20))
+    first = trained(rows, split_by_row=True)
+    moved = [row | {"x": row["x"] + 1} for row in rows]
+    scored = explain("run", write_table("moved.csv", moved), "out", images=80)["rows"]
+    assert (scored - 1).tolist() == np.flatnonzero(first == "val").tolist()
+    with pytest.raises(InputError, match="was held out"):  # Crops this large overlap their neighbours.
+        evaluate("run", "moved.csv", crop_size=3 * SIDE)
+
+    probe("run", write_table("grown.csv", moved + cells(range(20, 40))), "probe", epochs=1)
+    assert "val" in splits("probe") and "val" not in splits("probe")[:80][first == "train"]
+
+
+def test_a_split_column_cannot_hold_out_what_the_model_has_learnt():
+    rows = cells(range(20))
+    first = trained(rows)
+    same = write_table("same.csv", [row | {"split": split} for row, split in zip(rows, first, strict=True)])
+    assert evaluate("run", same)["images"] == (first == "val").sum()
+    other = [row | {"split": "val" if i < 40 else "train"} for i, row in enumerate(rows)]
+    learnt = f"holds out {(first[:40] == 'train').sum()} row"
+    with pytest.raises(InputError, match=learnt):
+        evaluate("run", write_table("other.csv", other))
+    with pytest.raises(InputError, match=learnt):
+        probe("run", "other.csv", "probe")
+    with pytest.raises(InputError, match=learnt):
+        trained(other, "tuned", init="run", model_args=None)
+
+    assert evaluate("run", "other.csv", split="val")["images"] == 40
+    assert evaluate(shutil.copy("run/model.safetensors", "copy.safetensors"), "other.csv")["images"] == 40
+    relabelled = write_table("relabelled.csv", [row | {"label": row["label"] + "2"} for row in other])
+    assert probe("run", relabelled, "probe", epochs=1)["val"]["images"] == 40
