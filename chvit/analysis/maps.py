@@ -59,8 +59,9 @@ def cls_attention(model: nn.Module, x: Tensor, mask: Tensor | None = None, *, ch
     def rows(part: Tensor, keep: Tensor, _: Tensor) -> Tensor:
         with _recording([(block.attn.qkv, block.attn.proj)]) as records:
             model(part, mask=keep, channels=channels)
+        count = _sequences(backbone, keep)
         with torch.autocast(x.device.type, enabled=False):
-            q, k, _ = _by_head(records[0].qkv, count := _sequences(backbone, keep), 3, block.attn.num_heads)
+            q, k, _ = _by_head(records[0].qkv, count, 3, block.attn.num_heads)
             return (q[:, :, :1] @ k.mT * block.attn.scale).softmax(-1)[:, :, 0] * (len(part) / count)
 
     return _as_maps(model, x, mask, rows, block.attn.num_heads)
@@ -104,10 +105,9 @@ def relevance(
             chosen = logits.argmax(1) if targets is None else targets[images].to(logits.device)
             score = logits.gather(1, chosen[:, None]).sum()
             grads = list(torch.autograd.grad(score, [one.attended for one in layers]))
+        count = _sequences(backbone, keep)
         with torch.autocast(x.device.type, enabled=False):
-            row = grads[0].new_zeros(
-                count := _sequences(backbone, keep), len(layers[0].qkv) // count, dtype=wide(grads[0].dtype)
-            )
+            row = grads[0].new_zeros(count, len(layers[0].qkv) // count, dtype=wide(grads[0].dtype))
             row[:, 0] = 1
             if backbone.gated_pool:
                 row[:, extra:] = _through_pool(backbone.pool, layers.pop().qkv, grads.pop(), extra)

@@ -42,12 +42,9 @@ def _next_norm(block: Any, following: Any, scale: Tensor | None) -> NextNorm | N
 
 def _drop_path_of(block: nn.Module) -> Any:
     """The block may lie inside a wrapper."""
-    own = block._modules.get("drop_path")
-    return (
-        own
-        if own is not None
-        else next((part.drop_path for part in block.modules() if isinstance(part, Block)), _NO_DROP_PATH)
-    )
+    if (own := block._modules.get("drop_path")) is not None:
+        return own
+    return next((part.drop_path for part in block.modules() if isinstance(part, Block)), _NO_DROP_PATH)
 
 
 class Carry(NamedTuple):
