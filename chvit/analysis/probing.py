@@ -21,6 +21,7 @@ from chvit.inference.runner import ModelLike, Runner
 from chvit.models.official_methods import OfficialMethods
 from chvit.options import read_config, refuse_unused
 from chvit.runs import report
+from chvit.runs.earlier import check_split_column, labels_learnt_by
 from chvit.runs.folder import RunFolder
 from chvit.runs.schedules import default_batch_size
 from chvit.trained.channels import with_channels
@@ -88,7 +89,7 @@ def probe(
             "knn": _accuracy(votes, truth[split]),
             "majority": _accuracy(truth[TRAIN].bincount().argmax(), truth[split]),
         }
-    with run.writing(settings, rows, runner.manifest, table=runner.manifest.digest()):
+    with run.writing(settings, rows, runner.manifest, table=runner.manifest.digest):
         # The classifier knows only the channels that it was fitted on.
         wanted = settings.channels and runner.reader.wanted
         (with_channels(probed, wanted) if wanted else probed).save(run.model)
@@ -129,10 +130,10 @@ def _labelled_rows(model: ModelLike, manifest: Manifest, config: ProbeConfig, si
     refuse_unused(config, manifest.has_splits, reason, "group", "split_by_row", "val_fraction")
     rows.check_labels(manifest, config.task)
     if manifest.has_splits:
-        RunFolder.check_split_column(model, manifest, rows)
+        check_split_column(model, manifest, rows)
     else:
         scene = manifest.grid[2:] if manifest.has_centres and not rows.fields.any() and manifest.grid else None
-        earlier = RunFolder.labels_learnt_by(model, manifest, rows, config, side)
+        earlier = labels_learnt_by(model, manifest, rows, config, side)
         choose_splits(rows, config, side, scene, earlier=earlier)
     rows.check_training_rows(manifest, config.label, "classify")
     if (rows.splits == TRAIN).all():

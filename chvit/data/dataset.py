@@ -94,7 +94,7 @@ class ImageSet(LabelledRows):
             self._index_masks(manifest, masks, images, list(requests))
         self._check_centres(manifest)
         self._index_objects(manifest, images, list(requests))
-        self.table_digest = manifest.digest()
+        self.table_digest = manifest.digest
         self._checksums = np.array([item.checksum for item in decoded], np.uint32)
 
     def _index_planes(

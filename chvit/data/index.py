@@ -34,7 +34,7 @@ def indexed(
     """
     place = str(manifest.path.resolve())
     path = folder / LAYOUT / f"{hashlib.sha256(place.encode(errors='replace')).hexdigest()[:16]}.rows"
-    key = repr((manifest.digest() if manifest.path.is_dir() else stamp(place), str(manifest.path.absolute()), options))
+    key = repr((manifest.digest if manifest.path.is_dir() else stamp(place), str(manifest.path.absolute()), options))
     with ExitStack() as stack:
         with suppress(OSError):  # Without a folder to write to, each start builds it again.
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -43,12 +43,18 @@ def indexed(
             for message in found[1]:
                 log.warning(message)
             return found[0]
-        said: list[logging.LogRecord] = []  # of the files, to be said again
-        log.addFilter(keep := lambda record: said.append(record) or True)  # type: ignore[func-returns-value]
+        warnings: list[str] = []  # of the files, to be said again
+
+        def keep(record: logging.LogRecord) -> bool:
+            if record.levelno >= logging.WARNING:
+                warnings.append(record.getMessage())
+            return True
+
+        log.addFilter(keep)
         stack.callback(log.removeFilter, keep)
         images = build()
         with suppress(OSError, RuntimeError):  # torch reports a full disk as a RuntimeError.
-            _write(path, key, images, [record.getMessage() for record in said if record.levelno >= logging.WARNING])
+            _write(path, key, images, warnings)
         return images
 
 

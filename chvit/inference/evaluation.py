@@ -17,6 +17,7 @@ from chvit.inference.config import EvalConfig, RowsConfig
 from chvit.inference.runner import ModelLike, Runner
 from chvit.inference.scores import choose_subsets, score_labels, score_masks
 from chvit.options import refuse_unused
+from chvit.runs.earlier import check_split_column, splits_in
 from chvit.runs.folder import RunFolder
 from chvit.runs.receipt import Receipt
 
@@ -36,7 +37,7 @@ def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = No
     path = None if isinstance(model, torch.nn.Module) else Path(model)
     split, select = select_rows(runner, config, RunFolder.holding(model))
     if runner.manifest.has_splits and config.split is None and split != "all":
-        RunFolder.check_split_column(model, runner.manifest, held=[SPLITS.index(split)])
+        check_split_column(model, runner.manifest, held=[SPLITS.index(split)])
     names, used = runner.model.channel_names, runner.reader.used
     subsets = choose_subsets(used, config.max_subsets) if config.subsets else []
     if 0 < len(subsets) < 2 ** len(used) - 1:
@@ -67,7 +68,7 @@ def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = No
 def select_rows(runner: Runner, config: RowsConfig, run: RunFolder | None) -> tuple[str, Callable[[], Iterator[Row]]]:
     """By the `split` column; without one, by the split that each row had in the run. Rows new to it are "test"."""
     manifest, run = runner.manifest, run if run is not None and not runner.manifest.has_splits else None
-    earlier = None if run is None else run.earlier(manifest, runner.framing.crop)
+    earlier = None if run is None else splits_in(run, manifest, runner.framing.crop)
     known = earlier if earlier and np.any(earlier.splits != NEW) else None
 
     def with_splits() -> Iterator[tuple[Row, str | None]]:

@@ -101,9 +101,9 @@ def test_a_run_that_finished_while_this_one_read_its_images_is_not_restarted(pla
     def finish_another(manifest):
         monkeypatch.setattr(Manifest, "digest", digest)
         train(plate, "run", cache_dir="other", **TINY)
-        return digest(manifest)
+        return manifest.digest
 
-    monkeypatch.setattr(Manifest, "digest", finish_another)
+    monkeypatch.setattr(Manifest, "digest", property(finish_another))
     with pytest.raises(InputError, match="another process has trained in run meanwhile"):
         train(plate, "run", resume=True, **TINY)
 

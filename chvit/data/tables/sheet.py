@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 from chvit.data.images.ngff import fields, is_zarr
@@ -114,6 +115,7 @@ class Sheet:
             raise InputError(f"{self.path} lists no images")
         return rows
 
+    @cached_property
     def digest(self) -> str:
         """A hash of the cells, the same however the table was saved."""
         state = hashlib.sha256()
