@@ -342,6 +342,6 @@ class GraphedStep(Step):
         plan = self._backbone.plan(x, channels=channels, mask=mask, static=static, patches=patches)
         keywords: dict[str, Any] = {"plan": plan}
         if self._takes_factors and (rates := self._backbone.drop_path_rates()):
-            keywords["drop_path"] = draw_drop_path(rates, len(x), self._device)[plan.sequence_of]
+            keywords["drop_path"] = draw_drop_path(rates, len(x), self._device)
         x, *moved = (tensor.to(self._device, non_blocking=True) for tensor in (x, *targets))
         return self.run([Part(1.0, (x, keywords, moved))])["loss"]

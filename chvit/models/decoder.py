@@ -48,4 +48,5 @@ class Decoder(nn.Module):
         rows = grid.new_zeros(images + planes * patches, width).index_copy(0, at, grid.flatten(0, 1))
         firsts = sequences.by_image(plan.cu_seqlens[:-1]).long()
         rows = rows.index_copy(0, firsts, self.embed(encoded.features).to(rows.dtype))
-        return self.pixels(self.blocks(rows, sequences, self.norm).index_select(0, at)).unflatten(0, (planes, patches))
+        (rows,) = self.blocks(rows, sequences, self.norm)
+        return self.pixels(rows.index_select(0, at)).unflatten(0, (planes, patches))

@@ -34,9 +34,8 @@ class OfficialMethods(Transformer):
 
     def encode_packed(self, tokens: Tensor, sequences: Packed, drop_path: Tensor | None = None) -> Tensor:
         """Packed tokens -> each image's normed CLS token, [B, D]. With `gated_pool`, it is gated."""
-        if self.gated_pool:
-            return self._read(self.blocks(tokens, sequences, self.norm, drop_path=drop_path), sequences)
-        return sequences.by_image(self.blocks(tokens, sequences, self.norm, first_only=True, drop_path=drop_path))
+        (rows,) = self.blocks(tokens, sequences, self.norm, first_only=not self.gated_pool, drop_path=drop_path)
+        return self._read(rows, sequences) if self.gated_pool else sequences.by_image(rows)
 
     def _read(self, rows: Tensor, sequences: Packed) -> Tensor:
         """Each image's features, from the normed output [T, D] of the last block."""
@@ -59,7 +58,7 @@ class OfficialMethods(Transformer):
     def last_cls_tokens(self, x: Images, blocks: int, **selection: Any) -> Tensor:
         """The normed CLS tokens after the last `blocks` blocks, side by side and the last one last."""
         tokens, sequences = self.packed_tokens(x, **selection)
-        found = self.blocks.last_outputs(tokens, sequences, self.norm, blocks, first_only=not self.gated_pool)
+        found = self.blocks(tokens, sequences, self.norm, blocks, first_only=not self.gated_pool)
         if self.gated_pool:
             found = [*map(sequences.first, found[:-1]), self.pool(found[-1], sequences, self.num_extra_tokens)]
         return sequences.by_image(torch.cat(found, 1))
@@ -74,13 +73,13 @@ class OfficialMethods(Transformer):
     ) -> list[Any]:
         """The normed tokens after each of the last `n` blocks, each shaped as by `prepare_tokens`."""
         tokens, sequences = self.packed_tokens(x, extra_tokens, **selection)
-        return [sequences.unpack(rows) for rows in self.blocks.last_outputs(tokens, sequences, self.norm, n)]
+        return [sequences.unpack(rows) for rows in self.blocks(tokens, sequences, self.norm, n)]
 
     def get_last_selfattention(self, x: Images, extra_tokens: ExtraTokens = None, **selection: Any) -> Any:
         """The last block's attention: [B, H, L, L], or a list of [H, L, L] where lengths differ."""
         rows, sequences = self.packed_tokens(x, extra_tokens, **selection)
         last: Any = self.blocks[-1]
-        rows = self.blocks[:-1](rows, sequences, nn.Identity()) if len(self.blocks) > 1 else rows
+        rows = self.blocks[:-1](rows, sequences, nn.Identity())[0] if len(self.blocks) > 1 else rows
         if sequences.axial is not None:
             each = sequences.masked(last.norm1(rows.to(self.pos_embed.dtype)))
             maps = [last.attn(each[at][0], sees=each[at][1])[1][0] for at in sequences.numbers().tolist()]

@@ -31,12 +31,12 @@ class TokenMethods(OfficialMethods):
         call = self._call_for_planes(x, extra_tokens, **selection)
         if isinstance(x, Tensor) or len(self._grids(x)) == 1 or x[0].dim() == 3:
             tokens, sequences = self.embed_packed(call)
-            rows = self.blocks(tokens, sequences, self.norm, drop_path=drop_path)
+            (rows,) = self.blocks(tokens, sequences, self.norm, drop_path=drop_path)
             return self._by_plane(call, rows, sequences, self._one_grid(x))
         calls = [Call([part]) for part in call.parts]
         parts = [self.embed_packed(own) for own in calls]
         tokens, sequences = join(parts, padded=plans_in_graph())
-        rows, found, before = self.blocks(tokens, sequences, self.norm, drop_path=drop_path), [], 0
+        (rows,), found, before = self.blocks(tokens, sequences, self.norm, drop_path=drop_path), [], 0
         for batch, own, (own_tokens, own_sequences) in zip(x, calls, parts, strict=True):
             at = sequences.cu_seqlens[before] + torch.arange(own_tokens.shape[0], device=rows.device)
             own_rows = rows.index_select(0, at.clamp(max=rows.shape[0] - 1))
@@ -90,7 +90,7 @@ class TokenMethods(OfficialMethods):
         blocks: Any = self.blocks[: taken[-1] + 1 if stop_early else depth]
         blocks.checkpointing, blocks.bfloat16_stream = self.blocks.checkpointing, self.blocks.bfloat16_stream
         tokens, sequences = self.embed_packed(call)
-        outputs = blocks.last_outputs(tokens, sequences, nn.Identity(), len(blocks) - taken[0])
+        outputs = blocks(tokens, sequences, nn.Identity(), len(blocks) - taken[0])
 
         def sliced(rows: Tensor, part: slice) -> Any:
             each = sequences.unpack(rows)

@@ -162,7 +162,7 @@ def test_a_second_derivative_by_any_weight_is_refused():
     _, sequences = model.packed_tokens(torch.randn(1, 3, 8, 8, device=DEVICE))
     rows = x[0].repeat(2, 1)[:13]
     with use_backend("torch"), runs() as lengths:
-        (gradient,) = torch.autograd.grad(model.blocks(rows, sequences, model.norm).sum(), x, create_graph=True)
+        (gradient,) = torch.autograd.grad(model.blocks(rows, sequences, model.norm)[0].sum(), x, create_graph=True)
     assert lengths == [3]
     for weight in model.blocks[0].attn.qkv.bias, model.blocks[2].mlp.fc2.weight:
         with pytest.raises(BackendError, match="no second derivative"):
@@ -192,3 +192,13 @@ def test_drop_path_is_real_after_a_step_on_fake_tensors():
     factors = draw_drop_path(rates, 4000, DEVICE).cpu()
     torch.testing.assert_close(factors.amax(0), 1 / (1 - torch.tensor(rates)))
     torch.testing.assert_close((factors == 0).float().mean(0), torch.tensor(rates), atol=0.03, rtol=0)
+
+
+def test_a_seed_gives_each_image_the_same_factors_whatever_its_place_in_the_packing():
+    model, x = build(drop_path_rate=0.5).train(), torch.randn(3, 3, 8, 8, device=DEVICE)
+    shortest_first = torch.ones(3, 3).tril().bool()
+    torch.manual_seed(1)
+    factors = draw_drop_path(model.drop_path_rates(), 3, DEVICE)
+    torch.manual_seed(1)
+    assert not torch.equal(factors[0], factors[2])
+    torch.testing.assert_close(model(x, mask=shortest_first), model(x, mask=shortest_first, drop_path=factors))

@@ -22,16 +22,6 @@ from chvit.models.transformer import Settings, Transformer, takes_settings
 _CLASS_BLOCKS, _FREQUENCIES = 2, 16
 
 
-class Grids:
-    """Packed sequences, each of which is a grid of `rows` x `cols` patches."""
-
-    def __init__(self, images: int, rows: int, cols: int, device: torch.device) -> None:
-        self.shape, self._packed = (images, rows, cols), Packed.equal(images, rows * cols, device)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._packed, name)
-
-
 class ChannelAttention(nn.Module):
     """[B, h, w, D] -> the same: an MLP with a depthwise convolution, each of whose outputs is gated for each image.
 
@@ -67,8 +57,8 @@ class FANBlock(Block):
         super().__init__(dim, num_heads, norm_layer=norm_layer, drop=drop, **block)
         self.mlp: Any = ChannelAttention(dim, self.mlp.fc1.out_features, num_heads, drop, norm_layer)
 
-    def _mix(self, rows: Tensor, sequences: Grids) -> Tensor:
-        return self.mlp(rows.unflatten(0, sequences.shape)).flatten(0, 2)
+    def _mix(self, rows: Tensor, sequences: Packed) -> Tensor:
+        return self.mlp(rows.unflatten(0, (sequences.images, *sequences.grid))).flatten(0, 2)
 
 
 class ConvPatchEmbed(nn.Module):
@@ -154,9 +144,9 @@ class FAN(Transformer):
         """The tokens [B, 1 + N, D] after each of the last `count` blocks, class attention included."""
         embedded = self._embed(self._mixed(*part))
         images, rows, cols, _ = embedded.shape
-        grids: Any = Grids(images, rows, cols, embedded.device)
+        grids = Packed.equal(images, rows * cols, embedded.device)._replace(grid=(rows, cols))
         last = max(1, count - _CLASS_BLOCKS)
-        outputs = self.blocks.last_outputs(embedded.flatten(0, 2), grids, nn.Identity(), last, drop_path=drop_path)
+        outputs = self.blocks(embedded.flatten(0, 2), grids, nn.Identity(), last, drop_path=drop_path)
         cls = self.cls_token.expand(images, 1, -1)
         layers = [torch.cat([cls, patches.unflatten(0, (images, rows * cols))], 1) for patches in outputs]
         sequences = Packed.equal(images, 1 + rows * cols, embedded.device)

@@ -85,7 +85,7 @@ class HierarchicalTransformer(CnnClassifier):
         """The backbone's four maps -> each patch's scale token after scale attention, [B, N, D]."""
         tokens = self.tokenizer(maps)
         patches = Patches(*tokens.shape[:3])
-        first = self.scale_blocks(tokens.flatten(0, 2), patches, self.scale_norm, first_only=True)
+        (first,) = self.scale_blocks(tokens.flatten(0, 2), patches, self.scale_norm, first_only=True)
         return first.to(tokens.dtype).unflatten(0, tokens.shape[:2])
 
     def forward_features(self, x: Tensor, *, plan: Placement | None = None) -> Tensor:  # type: ignore[override]

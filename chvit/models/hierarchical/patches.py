@@ -26,11 +26,11 @@ class BareAttention(nn.ModuleList):
             nn.init.zeros_(linear.bias)
         return cls(layers)
 
-    def forward(self, tokens: Tensor, sequences: Sequences, norm: nn.Module, first_only: bool = False) -> Tensor:
+    def forward(self, tokens: Tensor, sequences: Sequences, norm: nn.Module, first_only: bool = False) -> list[Tensor]:
         dtype = first_weight(self).dtype
         for index, layer in enumerate(self):
             tokens = call_attention(layer, tokens.to(dtype), sequences, first_only and index == len(self) - 1)
-        return norm(tokens.to(dtype))
+        return [norm(tokens.to(dtype))]
 
 
 class PatchAttention(nn.Module):
@@ -60,7 +60,7 @@ class PatchAttention(nn.Module):
     def forward(self, patches: Tensor, grid: Sequence[int], cls_only: bool = True) -> Tensor:
         """Patches [B, N, D] of a grid of (rows, columns) -> CLS [B, D], or CLS and the patches [B, 1 + N, D]."""
         tokens = torch.cat([self.cls_token.expand(patches.shape[0], -1, -1), patches], 1) + self._positions(grid)
-        out = self.blocks(*pack(tokens), self.norm, cls_only)
+        (out,) = self.blocks(*pack(tokens), self.norm, first_only=cls_only)
         return out if cls_only else out.unflatten(0, tokens.shape[:2])
 
     def _positions(self, grid: Sequence[int]) -> Tensor:

@@ -23,9 +23,6 @@ class Patches(NamedTuple):
     def image_of_row(self, rows: Tensor) -> Tensor:
         return torch.arange(rows.shape[0], device=rows.device) // (self.patches * self.tokens)
 
-    def by_sequence(self, by_image: Tensor) -> Tensor:
-        return by_image
-
     def first(self, rows: Tensor) -> Tensor:
         return rows[:: self.tokens]
 

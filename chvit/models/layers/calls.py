@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -103,11 +102,8 @@ class Parser(NamedTuple):
         """A batch that is not `alone` in its call gets no padding, which would lie between it and the next."""
         self.check(x)
         images, planes, height, width = x.shape
-        if channels is None and mask is None and planes == self.in_chans and type(x) is Tensor and not is_traced():
-            ids, available = _all_planes(images, planes)
-        else:
-            ids = _channel_ids(channels, images, planes, self.in_chans, self.names)
-            available = available_planes(mask, images, planes)
+        ids = _channel_ids(channels, images, planes, self.in_chans, self.names)
+        available = available_planes(mask, images, planes)
         keep = self._kept(available, None if channels is None and mask is None else ids)
         steady = mask is None and self.sampling is None
         whole = steady and not self.input_drop
@@ -150,13 +146,6 @@ class Parser(NamedTuple):
 def ranks(keep: Tensor) -> Tensor:
     """For each plane in bool [B, m], its place among the kept ones, image by image. The others get a valid place."""
     return (keep.flatten().cumsum(0) - 1).clamp(min=0).view(keep.shape)
-
-
-@lru_cache(maxsize=16)
-def _all_planes(images: int, planes: int) -> tuple[Tensor, Tensor]:
-    """The ids and the mask of the usual call. NumPy makes them, so that no tensor mode does."""
-    ids, available = np.tile(np.arange(planes), (images, 1)), np.ones((images, planes), bool)
-    return torch.from_numpy(ids), torch.from_numpy(available)
 
 
 def _per_image(value: Any, count: int, name: str) -> Sequence[Any]:

@@ -4,7 +4,6 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -56,10 +55,6 @@ class Carry(NamedTuple):
     scale: Tensor | None = None
     normed: Tensor | None = None
 
-    def first(self, sequences: Sequences) -> "Carry":
-        scale = None if self.scale is None else sequences.first(self.scale)
-        return Carry(sequences.first(self.stream), sequences.first(self.branch), scale)
-
     def finish(self, norm: nn.Module) -> Tensor:
         """Under autocast the official model's last norm gives float32, so this one is not cast down."""
         with torch.autocast(self.stream.device.type, enabled=False):
@@ -103,24 +98,14 @@ class Encoder(nn.ModuleList):
         tokens: Tensor,
         sequences: Sequences,
         norm: nn.Module,
-        first_only: bool = False,
-        drop_path: Tensor | None = None,
-    ) -> Tensor:
-        """`norm` of the last block's output: [T, D], or [B, D] for the first row of each sequence."""
-        return self.last_outputs(tokens, sequences, norm, 1, first_only, drop_path)[0]
-
-    def last_outputs(
-        self,
-        tokens: Tensor,
-        sequences: Sequences,
-        norm: nn.Module,
-        count: int,
+        count: int = 1,
         first_only: bool = False,
         drop_path: Tensor | None = None,
     ) -> list[Tensor]:
         """`norm` of the outputs of the last `count` blocks, in the dtype of `tokens`, or of the norm if narrower.
 
-        `drop_path` [images, 2 * depth] holds the factor of each branch. Without it, training draws them.
+        Each is [T, D], or with `first_only` [B, D] for the first row of each sequence. `drop_path` [images, 2 * depth]
+        holds the factor of each branch. Without it, training draws them.
         """
         wide = torch.promote_types(tokens.dtype, torch.float32)
         narrow = self.bfloat16_stream and autocast_dtype(tokens) == torch.bfloat16
@@ -128,7 +113,6 @@ class Encoder(nn.ModuleList):
         if drop_path is not None:
             if drop_path.shape != (shape := (sequences.images, 2 * len(self))):
                 raise InputError(f"drop_path has shape {list(drop_path.shape)}; it needs {list(shape)}, two per block")
-            drop_path = sequences.by_sequence(drop_path)
         elif rates := self.drop_path_rates():
             drop_path = draw_drop_path(rates, sequences.images, stream.device)
         factors = None if drop_path is None else drop_path.to(wide).T.index_select(1, sequences.image_of_row(stream))
@@ -150,7 +134,7 @@ class Encoder(nn.ModuleList):
             )  # fmt: skip
             carry = Carry(stream, other, for_mlp) if next_norm is None else Carry(stream, normed=other)
             if is_read:
-                outputs.append((carry.first(sequences) if first_only and not trim else carry).finish(norm))
+                outputs.append(sequences.first(carry.finish(norm)) if first_only and not trim else carry.finish(norm))
         return outputs
 
     def _run_plain(
@@ -187,8 +171,8 @@ class Encoder(nn.ModuleList):
             if not recompute:
                 return block(stream, **rest)
             # The backward pass may run outside the caller's `use_backend`, and must recompute on the same backend.
-            contexts = partial(_recompute_on, current_backend())
-            return checkpoint(block, stream, use_reentrant=False, context_fn=contexts, **rest)
+            contexts = contextlib.nullcontext(), use_backend(current_backend())
+            return checkpoint(block, stream, use_reentrant=False, context_fn=lambda: contexts, **rest)
 
 
 def _room_to_compile(block: Any) -> contextlib.AbstractContextManager[Any]:
@@ -209,7 +193,3 @@ def _explaining_foreign_parts() -> Iterator[None]:
             "a block was replaced by one that cannot take packed tokens. Replace its parts instead, or run the blocks "
             "yourself: t = model.prepare_tokens(x), then t = block(t) for each"
         ) from error
-
-
-def _recompute_on(backend: str) -> tuple[Any, Any]:
-    return contextlib.nullcontext(), use_backend(backend)

@@ -1,5 +1,7 @@
 """When a kernel may stand in for a layer, and when the layer itself has to be called."""
 
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, TypeGuard, TypeVar
 
 import torch
@@ -7,10 +9,17 @@ from torch import Tensor, nn
 from torch.nn.modules import module as registry
 
 from chvit_kernels import add_layer_norm, linear
-from chvit_kernels.runtime import autocast_dtype
+from chvit_kernels.runtime import autocast_dtype, is_traced
 
 Module = TypeVar("Module", bound=nn.Module)
+Result = TypeVar("Result")
 Layer = tuple[Tensor, Tensor | None]  # a weight and a bias
+
+
+def remembered(make: Callable[..., Result]) -> Callable[..., Result]:
+    """Make each of a function's constant tensors once, fit for training too. Traced and fake ones are never kept."""
+    kept = lru_cache(maxsize=64)(torch.inference_mode(False)(make))
+    return lambda *key: (make if is_traced() or type(torch.empty(0)) is not Tensor else kept)(*key)
 
 
 def first_weight(module: nn.Module, otherwise: Tensor | None = None) -> Tensor:

@@ -4,7 +4,6 @@ Sequences are packed longest first. Equal lengths then adjoin, so dense kernels 
 its longest tiles first and ends on short ones.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from chvit.errors import InputError
 from chvit.models.layers.calls import Selection
+from chvit.models.layers.fusing import remembered
 from chvit.models.layers.sequences import Axial, Isolated, Packed, pack
 from chvit_kernels.backends import current_backend
 from chvit_kernels.patch_embed import layout
@@ -87,12 +87,11 @@ class Planner(NamedTuple):
         return _whole_plan(self, len(selection.keep), selection.size, stream)
 
 
-@functools.lru_cache(maxsize=16)
+@remembered
 def _whole_plan(planner: Planner, images: int, size: tuple[int, int], stream: int | None) -> Plan:
     """Only the `stream` that copies it to the device is sure to find it there."""
-    with torch.inference_mode(False):  # A training step may find it in the cache.
-        keep = torch.ones(images, planner.channels, dtype=torch.bool, device="cpu")
-        return planner.plan(Selection(torch.arange(planner.channels, device="cpu").expand_as(keep), keep, size))
+    keep = torch.ones(images, planner.channels, dtype=torch.bool, device="cpu")
+    return planner.plan(Selection(torch.arange(planner.channels, device="cpu").expand_as(keep), keep, size))
 
 
 def _check_patches(patches: Any, planes: tuple[int | None, ...], count: int) -> None:

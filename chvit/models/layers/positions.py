@@ -9,15 +9,12 @@ well, which `native=False` reproduces.
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from chvit.errors import InputError
-from chvit_kernels.runtime import is_traced
-
-_cache: dict[tuple[int, int, float, bool, torch.device], Tensor] = {}
+from chvit.models.layers.fusing import remembered
 
 
 def resample(
@@ -46,19 +43,8 @@ def checked_way(way: str | None) -> str | None:
     return way
 
 
-def _taps(*key: Any) -> Tensor:
-    if is_traced():
-        return _bicubic(*key)
-    if key in _cache:
-        return _cache[key]
-    with torch.inference_mode(False):  # A later training step may find it in the cache.
-        taps = _bicubic(*key)
-    if type(taps) is Tensor:  # Not a fake tensor.
-        _cache[key] = taps
-    return taps
-
-
-def _bicubic(side: int, size: int, extra: float, antialias: bool, device: torch.device) -> Tensor:
+@remembered
+def _taps(side: int, size: int, extra: float, antialias: bool, device: torch.device) -> Tensor:
     """[size, side], in float64, which neither autocast nor TF32 touches.
 
     As in PyTorch, it is Keys' cubic with a = -0.75 and the edges repeated. With `antialias` it has a = -0.5, widens

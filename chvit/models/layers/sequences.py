@@ -28,9 +28,6 @@ class Sequences(Protocol):
     def image_of_row(self, rows: Tensor) -> Tensor:
         """For rows [T, ...], the image of each: int64 [T]. Drop-path is drawn per image."""
 
-    def by_sequence(self, by_image: Tensor) -> Tensor:
-        """[images, ...] in the caller's order, as `image_of_row` numbers them."""
-
     def first(self, rows: Tensor) -> Tensor:
         """The first row of each sequence: [T, ...] -> [B, ...]."""
 
@@ -96,6 +93,7 @@ class Packed(NamedTuple):
     sequence_of: Tensor | None = None
     axial: Axial | None = None
     isolated: Isolated | None = None
+    grid: tuple[int, ...] = ()  # the rows and columns of each sequence, where it is patches alone
 
     @classmethod
     def equal(cls, images: int, length: int, device: torch.device) -> "Packed":
@@ -107,10 +105,11 @@ class Packed(NamedTuple):
             return self.isolated.mean(by_sequence)
         return by_sequence if self.sequence_of is None else by_sequence.index_select(0, self.sequence_of)
 
-    def by_sequence(self, by_image: Tensor) -> Tensor:
-        if self.sequence_of is None:
-            return by_image
-        return torch.zeros_like(by_image).index_copy(0, self.sequence_of, by_image)
+    def owners(self) -> Tensor:
+        """The image of each sequence: int64 [S]."""
+        if self.isolated is not None:
+            return self.isolated.owners
+        return self.numbers() if self.sequence_of is None else self.sequence_of.argsort()
 
     def numbers(self) -> Tensor:
         """The sequence of each image: int64 [B]."""
@@ -122,8 +121,7 @@ class Packed(NamedTuple):
 
     def image_of_row(self, rows: Tensor) -> Tensor:
         opens = torch.zeros(rows.shape[0], dtype=torch.int64, device=rows.device)
-        sequence = opens.index_fill(0, self.cu_seqlens[1:-1].long(), 1).cumsum(0)
-        return sequence if self.isolated is None else self.isolated.owners[sequence]
+        return self.owners()[opens.index_fill(0, self.cu_seqlens[1:-1].long(), 1).cumsum(0)]
 
     def first(self, rows: Tensor) -> Tensor:
         return rows.index_select(0, self.cu_seqlens[:-1])
@@ -190,7 +188,7 @@ def join(
     """
     if len(parts) == 1 and order is None:
         return parts[0]
-    rows, (edges, host_edges, _, _, axial, isolated) = parts[0]
+    rows, (edges, host_edges, _, _, axial, isolated, _) = parts[0]
     numbers = [] if isolated else [parts[0][1].numbers()]
     for more, sequences in parts[1:]:
         before, rows = rows.shape[0], torch.cat([rows, more])
