@@ -9,7 +9,7 @@ import re
 import tomllib
 import types
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self, get_args, get_origin
 
@@ -46,6 +46,10 @@ class Options:
                 if rules.get("path") and (rules["path"] == "always" or os.path.exists(os.path.expanduser(value))):
                     value = os.path.abspath(os.path.expanduser(value))  # a run may resume from another folder
             object.__setattr__(self, spec.name, value)
+
+    def with_defaults(self, **values: Any) -> Self:
+        """These values, for the options that are None."""
+        return replace(self, **{name: value for name, value in values.items() if getattr(self, name) is None})
 
     @classmethod
     def build(cls, values: Mapping[str, Any]) -> Self:

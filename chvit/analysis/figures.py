@@ -3,24 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from chvit.errors import require
+from chvit.runs.report import draw_matrix, picture
 
 _PLANES_PER_LINE = 10
 _LEAST_RANGE = 3  # from black to white, in the channel's standard deviations, so that an empty plane stays dark
 _FILTERS, _FILTERS_PER_CHANNEL = 64, 24
-
-
-def _figure(width: float, height: float, **keywords: Any) -> Any:
-    return require("matplotlib.figure", "plot").Figure(figsize=(width, height), **keywords)
-
-
-def _plain(text: str) -> str:
-    """matplotlib would read what lies between two dollar signs as a formula."""
-    return text.replace("$", r"\$")
+_OVERLAY = {"vmin": 0, "vmax": 1, "alpha": 0.65, "interpolation": "nearest"}
 
 
 def draw_maps(
@@ -32,55 +23,45 @@ def draw_maps(
     """
     across, bands, kinds = min(len(names), _PLANES_PER_LINE), math.ceil(len(names) / _PLANES_PER_LINE), 1 + len(maps)
     width, height = max(5.2, 1.2 + 1.6 * across), 0.5 + 1.8 * bands * kinds
-    figure = _figure(width, height)
-    figure.subplots_adjust(0.4 / width, 0.1 / height, 1 - 0.8 / width, 1 - 0.65 / height, 0.05, 0.2)
-    grid = figure.add_gridspec(bands * kinds, across)
-    for plane, name in enumerate(names):
-        band, column = divmod(plane, across)
-        low, high = np.percentile(image[plane], [0.5, 99.5])
-        high = max(high, low + _LEAST_RANGE)
-        for kind, label in enumerate(["image", *maps]):
-            axes = figure.add_subplot(grid[band * kinds + kind, column], xticks=[], yticks=[])
-            axes.imshow(image[plane], "gray", vmin=low, vmax=high, extent=(0, image.shape[2], image.shape[1], 0))
-            if kind:
-                heat = maps[label] / (maps[label].max() or 1)
-                own = heat[plane if len(heat) > 1 else 0]
-                extent = (0, own.shape[1] * patch, own.shape[0] * patch, 0)
-                shown = axes.imshow(own, "inferno", vmin=0, vmax=1, alpha=0.65, extent=extent, interpolation="nearest")
-            else:
-                axes.set_title(_plain(name), fontsize=10, y=1)
-            if column == 0:
-                shared = kind and len(maps[label]) < len(names)
-                axes.set_ylabel(_plain(label) + (", all channels" if shared else ""), fontsize=9)
-    bar = figure.add_axes((1 - 0.7 / width, 0.1 / height, 0.1 / width, 1.6 / height))
-    figure.colorbar(shown, bar, ticks=[0, 1]).set_label("share of the highest", fontsize=9)
-    figure.suptitle(_plain(title), y=1 - 0.08 / height, fontsize=11)
-    figure.savefig(path, dpi=100)
-
-
-def _matrix(axes: Any, values: np.ndarray, rows: Sequence[str], columns: Sequence[str], **style: Any) -> Any:
-    axes.set_xticks(range(len(columns)), list(map(_plain, columns)), rotation=90, fontsize=8)
-    axes.set_yticks(range(len(rows)), list(map(_plain, rows)), fontsize=8)
-    return axes.imshow(values, interpolation="nearest", **style)
+    with picture(path, width, height, None) as figure:
+        figure.subplots_adjust(0.4 / width, 0.1 / height, 1 - 0.8 / width, 1 - 0.65 / height, 0.05, 0.2)
+        grid = figure.add_gridspec(bands * kinds, across)
+        for plane, name in enumerate(names):
+            band, column = divmod(plane, across)
+            low, high = np.percentile(image[plane], [0.5, 99.5])
+            high = max(high, low + _LEAST_RANGE)
+            for kind, label in enumerate(["image", *maps]):
+                axes = figure.add_subplot(grid[band * kinds + kind, column], xticks=[], yticks=[])
+                axes.imshow(image[plane], "gray", vmin=low, vmax=high, extent=(0, image.shape[2], image.shape[1], 0))
+                if kind:
+                    heat = maps[label] / (maps[label].max() or 1)
+                    own = heat[plane if len(heat) > 1 else 0]
+                    extent = (0, own.shape[1] * patch, own.shape[0] * patch, 0)
+                    shown = axes.imshow(own, "inferno", extent=extent, **_OVERLAY)
+                else:
+                    axes.set_title(name, fontsize=10, y=1)
+                if column == 0:
+                    shared = kind and len(maps[label]) < len(names)
+                    axes.set_ylabel(label + (", all channels" if shared else ""), fontsize=9)
+        bar = figure.add_axes((1 - 0.7 / width, 0.1 / height, 0.1 / width, 1.6 / height))
+        figure.colorbar(shown, bar, ticks=[0, 1]).set_label("share of the highest", fontsize=9)
+        figure.suptitle(title, y=1 - 0.08 / height, fontsize=11)
 
 
 def draw_table(path: Path, table: np.ndarray, labels: Sequence[str], channels: Sequence[str]) -> None:
-    figure = _figure(min(60, 3.5 + 0.35 * len(channels)), min(160, 2 + 0.16 * len(labels)), layout="constrained")
-    axes = figure.subplots()
-    shown = _matrix(axes, table, labels, channels, cmap="viridis", vmin=0, aspect="auto")
-    figure.colorbar(shown, label="highest relevance", shrink=min(1, 25 / len(labels)))
-    figure.savefig(path, dpi=100)
+    with picture(path, min(60, 3.5 + 0.35 * len(channels)), min(160, 2 + 0.16 * len(labels))) as figure:
+        shown = draw_matrix(figure.subplots(), table, labels, channels, cmap="viridis", vmin=0, aspect="auto")
+        figure.colorbar(shown, label="highest relevance", shrink=min(1, 25 / len(labels)))
 
 
 def draw_correlations(path: Path, matrices: Mapping[str, np.ndarray], channels: Sequence[str]) -> None:
     side = min(40, 3 + 0.16 * len(channels))
-    figure = _figure(side * len(matrices) + 1, side, layout="constrained")
-    panels = figure.subplots(1, len(matrices), squeeze=False)[0]
-    for axes, (title, matrix) in zip(panels, matrices.items(), strict=True):
-        shown = _matrix(axes, matrix, channels, channels, cmap="RdBu_r", vmin=-1, vmax=1)
-        axes.set(title=title, facecolor="0.6")
-    figure.colorbar(shown, ax=panels, label="correlation")
-    figure.savefig(path, dpi=100)
+    with picture(path, side * len(matrices) + 1, side) as figure:
+        panels = figure.subplots(1, len(matrices), squeeze=False)[0]
+        for axes, (title, matrix) in zip(panels, matrices.items(), strict=True):
+            shown = draw_matrix(axes, matrix, channels, channels, cmap="RdBu_r", vmin=-1, vmax=1)
+            axes.set(title=title, facecolor="0.6")
+        figure.colorbar(shown, ax=panels, label="correlation")
 
 
 def draw_filters(path: Path, filters: np.ndarray, channels: Sequence[str]) -> None:
@@ -96,10 +77,9 @@ def draw_filters(path: Path, filters: np.ndarray, channels: Sequence[str]) -> No
         tiles = tiles.swapaxes(0, 1)
     framed = np.pad(tiles, ((0, 0), (0, 0), (0, 1), (0, 1)), constant_values=np.nan)
     sheet = framed.swapaxes(1, 2).reshape(len(tiles) * (patch + 1), -1)[:-1, :-1]
-    figure = _figure(1.5 + 0.5 * tiles.shape[1], min(160, 1 + 0.5 * len(tiles)), layout="constrained")
-    axes = figure.subplots(subplot_kw={"xticks": [], "yticks": [], "frame_on": False})
-    axes.imshow(sheet, "gray", vmin=-1, vmax=1, interpolation="nearest")
-    axes.set_title(f"the {len(order)} strongest of {len(filters)} filters")
-    if not shared:
-        axes.set_yticks(np.arange(len(channels)) * (patch + 1) + (patch - 1) / 2, list(map(_plain, channels)))
-    figure.savefig(path, dpi=100)
+    with picture(path, 1.5 + 0.5 * tiles.shape[1], min(160, 1 + 0.5 * len(tiles))) as figure:
+        axes = figure.subplots(subplot_kw={"xticks": [], "yticks": [], "frame_on": False})
+        axes.imshow(sheet, "gray", vmin=-1, vmax=1, interpolation="nearest")
+        axes.set_title(f"the {len(order)} strongest of {len(filters)} filters")
+        if not shared:
+            axes.set_yticks(np.arange(len(channels)) * (patch + 1) + (patch - 1) / 2, channels)

@@ -68,10 +68,10 @@ class ImageSet(LabelledRows):
             return -1 if request is None else requests.setdefault(request, (len(requests), row.number, row.line))[0]
 
         def add_files(row: Row) -> None:
-            mask, labels = None if masks is None else manifest.mask(row), row.cell and row.cell.request()
+            mask, labels = None if masks is None else manifest.mask(row), row.cell and row.cell[:2]
             image.append(image_ids.setdefault((row.files, mask, labels), len(images)))
             if image[-1] == len(images):
-                entries = [entry(matcher.request(file), row) for file in row.files]
+                entries = [entry(file[:2], row) for file in row.files]
                 images.append(_Image(row.files, entries, entry(mask, row), entry(labels, row), row.number, row.line))
             if row.cell is not None:
                 objects.append(row.cell.number or 0)

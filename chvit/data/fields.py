@@ -63,7 +63,7 @@ class Fields:
         found, content = array("q"), lru_cache(maxsize=4096)(_content)
         for files, field in self._fields.items():
             for file in files:
-                shown = content(file.source.path) + repr((file.source.index, *file.picks.values())).encode()
+                shown = content(file.source.path) + repr((file.source.index, *file.options.picks)).encode()
                 found.extend((int.from_bytes(hashlib.sha256(shown).digest()[:8], signed=True), field))
         return np.asarray(found).reshape(-1, 2)
 

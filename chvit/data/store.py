@@ -9,7 +9,6 @@ import zlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, replace
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -116,7 +115,7 @@ class PixelStore:
     def fill(self, requests: Sequence[Request], workers: int | None) -> Iterator[Decoded]:
         records, ends = bytearray(), array("q", [0])
         for decoded, (source, options) in zip(self._admit(requests, workers), requests, strict=True):
-            records += json.dumps([source, astuple(options), decoded.info.touched, decoded.stamp]).encode()
+            records += json.dumps([source, options, decoded.info.touched, decoded.stamp]).encode()
             ends.append(len(records))
             yield decoded
         self.state |= {"records": np.frombuffer(records, np.uint8), "ends": np.asarray(ends)}
@@ -133,7 +132,7 @@ class PixelStore:
         source, options, *_ = record = self._record(entry)
         options = ReadOptions(*options)
         grid = options.grid and Grid(options.grid[0], tuple(options.grid[1]), *options.grid[2:])
-        options = replace(options, flat=options.flat and Source(*options.flat), grid=grid)
+        options = options._replace(flat=options.flat and Source(*options.flat), grid=grid)
         pixels = self._recent.get((Source(*source), options))[1]
         if not self._is_current(record):
             raise InputError(f"{source[0]} has changed since the run started; restore it, or start a new run")

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from chvit.data import statistics
-from chvit.data.tables.sheet import ignore
 from chvit.errors import InputError
 from chvit.inference.normalising import Sample
 from chvit.inference.reader import Item, Reader
@@ -16,7 +15,7 @@ from chvit.trained.inputs import Framing
 from chvit.trained.model import TrainedModel
 from chvit.trained.reading import is_same_scale
 
-_ROWS, _ROWS_PER_PLATE = 32, 8
+_ROWS = 32
 _LARGEST_CUT_CROP = 1.5  # of the model's own crop
 _UNKNOWN_SPREAD = 8  # of the levels of a model that has not recorded them
 _WAY_OUT = "--no-check-input takes the images as they are"
@@ -30,12 +29,9 @@ class InputCheck:
     `keeps_range` says that pixels will be normalised by the statistics of training.
     """
 
-    def __init__(
-        self, model: TrainedModel, reader: Reader, framing: Framing, keeps_range: bool, fit: str | None
-    ) -> None:
+    def __init__(self, model: TrainedModel, reader: Reader, framing: Framing, keeps_range: bool) -> None:
         self._model, self._reader, self._framing = model, reader, framing
         self._keeps_range = keeps_range and reader.blank == bool(model.reading.blank_outside)
-        self._is_fit_given = fit is not None
         self._in_range: set[frozenset[np.dtype]] = set()  # the number types that have passed
 
     def start(self, rows: range | None) -> None:
@@ -43,10 +39,11 @@ class InputCheck:
         found: dict[tuple[str, frozenset[np.dtype]], Levels] = defaultdict(lambda: defaultdict(list))
         if self._keeps_range:  # A bad row is left to the pass that follows.
             by = None if self._reader.manifest.locate("plate") is None else "plate"
-            sample = Sample(self._reader.apart(), self._framing, by, ignore, _ROWS_PER_PLATE, _ROWS, rows)
-            for item in sample.items():
-                for channel, level in self._levels(item):
-                    found[sample.groups[item.row.number], _types(item)][channel].append(level)
+            sample = Sample(self._reader.apart(), self._framing, by, _ROWS, rows)
+            for plate in sample.groups:
+                for item in sample.items(plate):
+                    for channel, level in self._levels(item):
+                        found[plate, _types(item)][channel].append(level)
         for (plate, types), levels in found.items():
             where = f"{f'plate {plate} of ' if plate else ''}{self._reader.manifest.path}"
             self._check_range(levels, types, where)
@@ -77,7 +74,7 @@ class InputCheck:
             return
         crop = self._framing.crop_size or self._model.framing.img_size
         is_resized = self._framing.fit in ("pad", "resize") and not item.row.centre
-        if trained.cells and is_resized and not self._is_fit_given and side > _LARGEST_CUT_CROP * crop:
+        if trained.cells and is_resized and not getattr(config, "fit", None) and side > _LARGEST_CUT_CROP * crop:
             raise InputError(
                 f"the model was trained on crops of {crop} px, and this row has no centre, so it would get an image of "
                 f"{side} px. Name the centres with --x-column and --y-column, or average over it with --fit tiles"

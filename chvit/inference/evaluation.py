@@ -12,11 +12,12 @@ import torch
 
 from chvit.data.splits import NEAR, NEW, SPLITS, STORED_SPLITS
 from chvit.data.tables.manifest import Row
-from chvit.errors import InputError, require
+from chvit.errors import InputError
 from chvit.inference.config import EvalConfig, RowsConfig
 from chvit.inference.runner import ModelLike, Runner
 from chvit.inference.scores import choose_subsets, score_labels, score_masks
 from chvit.options import refuse_unused
+from chvit.runs import report
 from chvit.runs.earlier import check_split_column, splits_in
 from chvit.runs.folder import RunFolder
 from chvit.runs.receipt import Receipt
@@ -32,7 +33,7 @@ def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = No
     `eval.json` and `confusion.png` go into the folder `out`, which defaults to the run folder if `model` is one.
     """
     config = EvalConfig.build(options)
-    runner = Runner(model, manifest, config, config.compile)
+    runner = Runner(model, manifest, config)
     runner.need_classes("eval")
     path = None if isinstance(model, torch.nn.Module) else Path(model)
     split, select = select_rows(runner, config, RunFolder.holding(model))
@@ -60,7 +61,7 @@ def evaluate(model: ModelLike, manifest: str | Path, out: str | Path | None = No
         receipt.write_json(result)
         if result["confusion"] is not None:
             with receipt.writing(picture) as draft:
-                _confusion_figure(np.array(result["confusion"]), runner.model.class_names).savefig(draft, dpi=110)
+                report.plot_confusion(draft, np.array(result["confusion"]), runner.model.class_names)
         log.info(f"Wrote eval.json{' and confusion.png' if result['confusion'] else ''} in {out}.")
     return result
 
@@ -98,21 +99,3 @@ def select_rows(runner: Runner, config: RowsConfig, run: RunFolder | None) -> tu
             "training rows by; add a `split` column, or pass --split all if none of these rows was trained on"
         )
     return split, lambda: (row for row, own in with_splits() if split in ("all", own))
-
-
-def _confusion_figure(counts: np.ndarray, names: list[str]) -> Any:
-    side = min(14.0, 3.5 + 0.35 * len(names))
-    figure = require("matplotlib.figure", "plot").Figure(figsize=(side + 1, side), layout="constrained")
-    axes = figure.subplots()
-    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the true class")
-    axes.set(xlabel="predicted", ylabel="true")
-    if len(names) <= 60:
-        shown = [name[:30] for name in names]
-        axes.set_xticks(range(len(names)), shown, rotation=45, ha="right", parse_math=False)
-        axes.set_yticks(range(len(names)), shown, parse_math=False)
-    for (i, j), count in np.ndenumerate(counts) if len(names) <= 20 else ():
-        axes.text(
-            j, i, f"{count:,}", ha="center", va="center", size=8, color="white" if shares[i, j] > 0.5 else "black"
-        )
-    return figure

@@ -16,11 +16,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from chvit.data.progress import progress_bar
 from chvit.data.tables.manifest import Row, Skip
-from chvit.data.tables.sheet import ignore
 from chvit.data.tables.writers import write_csv
 from chvit.devices import autocast_dtype
 from chvit.errors import InputError
@@ -30,6 +29,7 @@ from chvit.inference.pieces import FORMAT_VERSION, Pieces, PieceWriter, Results,
 from chvit.inference.processes import Team
 from chvit.inference.reader import Item
 from chvit.inference.runner import Runner
+from chvit.runs.folder import lock_alone
 from chvit.runs.receipt import Receipt
 
 log = logging.getLogger("chvit")
@@ -68,8 +68,8 @@ class Job:
         """Returns a folder for further files of this job. `rows` are those to do, if not the shard's."""
         self._runner, runner.device = runner, self.team.device(runner.device)
         self._rows = rows or share_of(range(1, runner.manifest.count() + 1), *self._shard)
-        skip = ignore if self.config.skip_bad else None  # Without it, a missing file stops the job before any work.
-        self._pieces = Pieces(self.folder, _key(runner), runner.manifest, self._rows, skip)
+        # Without --skip-bad, a missing file stops the job here, before any work.
+        self._pieces = Pieces(self.folder, _key(runner), runner.manifest, self._rows, runner.reader.skip)
         return self.folder / self._pieces.key
 
     def digest(self, item: Item) -> str:
@@ -114,12 +114,8 @@ class Job:
 
     def _claim(self, stack: ExitStack) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        is_alone = not (self.team.is_launched or self.team.is_helper)
-        try:
-            if is_alone:
-                stack.enter_context(FileLock(self.folder / "job.lock", timeout=0))
-        except Timeout:
-            raise InputError(f"another process is writing {self.out}; stop it, or name another --out") from None
+        if not (self.team.is_launched or self.team.is_helper):
+            stack.callback(lock_alone(self.folder / "job.lock", f"writing {self.out}").release)
         if self.config.resume and self._pieces.has_others():
             raise InputError(
                 f"{self.folder} holds the work of another model, other options or other statistics; repeat that "
@@ -148,7 +144,7 @@ class Job:
                     self._runner.reader.note = writer.note
                     skip = writer.skip if self.config.skip_bad else None
                     try:
-                        for results in work(manifest.rows(gap, skip, expand), skip):
+                        for results in work(manifest.rows(manifest.records(gap), skip, expand), skip):
                             writer.add(results)
                             bar.update(task, completed=results.numbers[-1] + 1 - lane.start)
                     except (InputError, KeyboardInterrupt, SystemExit):

@@ -83,7 +83,7 @@ def write_map(
         profile = {"count": 1, "dtype": np.min_scalar_type(nodata or codes.max()), "nodata": nodata}
     if info.is_raster:
         corner = (window.top, window.left) if is_crop else (0, 0)
-        profile |= grids.georeference(row.files[0].source.path, row.files[0].grid, *corner)
+        profile |= grids.georeference(row.files[0].source.path, row.files[0].options.grid, *corner)
     totals, pixels = np.zeros(len(names)), 0
     with atomic_write(path) as draft, grids.new_geotiff(draft, height=height, width=width, **profile) as (out, write):
         out.update_tags(TIFFTAG_SOFTWARE="chvit predict")

@@ -37,7 +37,7 @@ def embed(model: ModelLike, manifest: str | Path, out: str | Path, **options: An
     """
     config, out = EmbedConfig.build(options), _checked(out, manifest)
     job = Job(out, config, (embed, (model, manifest, out), options))
-    runner = Runner(model, manifest, config, config.compile)
+    runner = Runner(model, manifest, config)
     readout = runner.readout(config.readout)
     job.open(runner)
     if config.precision == "auto" and runner.device.type == "cpu" and onednn.fast_bfloat16():
@@ -64,7 +64,7 @@ def predict(model: ModelLike, manifest: str | Path, out: str | Path, **options: 
     config, is_scene = PredictConfig.build(options), Path(out).suffix.lower() in MAP_SUFFIXES
     out = _checked(out, manifest, not is_scene)
     job = Job(out, config, (predict, (model, manifest, out), options))
-    runner = Runner(model, manifest, config, config.compile, maps=is_scene or config.stride is not None)
+    runner = Runner(model, manifest, config, maps=is_scene or config.stride is not None)
     runner.need_classes("predict")
     trained, classes = runner.model, runner.model.class_names
     refuse_unused(config, not trained.segments, "this model gives no masks", "overlap")
@@ -204,7 +204,7 @@ def metadata_names(columns: Sequence[str], added: Sequence[str]) -> list[str]:
 
 def _table(manifest: Manifest, added: Sequence[str], features: Sequence[str]) -> Finish:
     texts = metadata_names(manifest.columns, [*manifest.added_columns, *added])
-    types = list(getattr(manifest.table, "types", None) or ["string"] * len(manifest.columns))
+    types = list(manifest.table.types or ["string"] * len(manifest.columns))
     types += ["int64", "float64", "float64"][: len(manifest.added_columns)]
 
     def finish(path: Path, results: Iterator[Results]) -> None:

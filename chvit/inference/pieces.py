@@ -75,8 +75,8 @@ class Pieces:
         self.folder, self.key, self._checksums = folder, key, array("I", [0]) * rows.stop
         self._is_untouched = lru_cache(maxsize=None)(_is_untouched)
         state = lru_cache(maxsize=4096)(_state)  # A field's cells name the same files.
-        for row in manifest.rows(rows, skip, expand=False):
-            sources = [row.cell and row.cell.source, *(own for file in row.files for own in (file.source, file.flat))]
+        for row in manifest.rows(manifest.records(rows), skip, expand=False):
+            sources = [own for file in (row.cell, *row.files) if file for own in (file.source, file.options.flat)]
             facts = [*row.cells, *(state(source.path) for source in sources if source)]
             self._checksums[row.number] = zlib.crc32("\x1f".join(facts).encode(errors="replace"))
 

@@ -16,13 +16,12 @@ from chvit.data.limits import check_tokens
 from chvit.data.pipeline import Pipeline
 from chvit.data.progress import track
 from chvit.data.tables.manifest import Manifest, Row, Skip
-from chvit.data.tables.sheet import ignore
 from chvit.data.windows import Window
 from chvit.devices import autocast, device_type
 from chvit.errors import InputError
 from chvit.inference import bare
 from chvit.inference.checks import InputCheck
-from chvit.inference.config import EmbedConfig, InferenceConfig, TableConfig
+from chvit.inference.config import EmbedConfig, InferenceConfig
 from chvit.inference.normalising import Normalisation
 from chvit.inference.reader import Chunk, Reader
 from chvit.models.layers.calls import Selection
@@ -39,22 +38,14 @@ ModelLike = str | Path | nn.Module
 
 
 class Runner:
-    def __init__(
-        self,
-        model: ModelLike,
-        manifest: str | Path,
-        config: InferenceConfig,
-        compile: bool | None = False,
-        maps: bool = False,
-    ) -> None:
-        """`compile=None` compiles on a GPU. With `maps`, a classifier will slide over whole images."""
+    def __init__(self, model: ModelLike, manifest: str | Path, config: InferenceConfig, maps: bool = False) -> None:
+        """With `maps`, a classifier will slide over whole images."""
         self.config = config
-        skip = ignore if isinstance(config, TableConfig) and config.skip_bad else None
         module = model if isinstance(model, nn.Module) else load(model)
-        self.model = module if isinstance(module, TrainedModel) else bare.wrap(module, manifest, config, skip)
+        self.model = module if isinstance(module, TrainedModel) else bare.wrap(module, manifest, config)
         self.reader = Reader(Manifest(manifest, config, self.model.reading), self.model.channel_names)
         self.manifest = self.reader.manifest
-        refuse_idle_options(self.manifest, self.reader.matcher)
+        refuse_idle_options(self.manifest)
         whole = maps or (self.model.segments and not isinstance(config, EmbedConfig))
         self.reader.blank &= not whole
         self.framing = self._framing(maps, whole)
@@ -63,8 +54,9 @@ class Runner:
         self._is_checked = config.check_input and not self._is_bare
         if self._is_checked and config.crop_size is None:
             self._keep_pixel_size()
-        self.normalisation = Normalisation(self.model, module, self.reader, self._seen, config, skip)
+        self.normalisation = Normalisation(self.model, module, self.reader, self._seen, config)
         self.device = torch.device(device_type(config.accelerator))
+        compile = getattr(config, "compile", False)
         compile = self.device.type == "cuda" if compile is None else compile
         if compile and (reason := self.model.backbone.untraceable):
             refuse_unused(config, True, reason, "compile")
@@ -135,7 +127,7 @@ class Runner:
     def running(self, rows: range | None = None) -> Iterator[None]:
         """For these rows of the table, or all. The caller's own module goes back to its device and mode afterwards."""
         if self._is_checked:
-            InputCheck(self.model, self.reader, self._seen, self.normalisation.keeps_range, self.config.fit).start(rows)
+            InputCheck(self.model, self.reader, self._seen, self.normalisation.keeps_range).start(rows)
         home = next(self.model.parameters()).device
         if home.type == self.device.type and self.device.index is None:
             self.device = home

@@ -5,13 +5,13 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from chvit.data.images.reading import once
 from chvit.data.tables.manifest import Row
 from chvit.data.targets import classes_in, number_in
 from chvit.data.windows import check_mask_size, part_of, window_ids
@@ -136,7 +136,7 @@ def score_masks(runner: Runner, config: EvalConfig, select: Select, subsets: Sub
     for row, window, info in runner.reader.items(runner.track(select(), "Scoring", total), runner.framing):
         with manifest.blame(row.number, row.line):
             if request != (request := manifest.mask(row)):
-                mask = runner.reader.read((request[0], replace(request[1], once=True)))[1][0]
+                mask = runner.reader.read(once(request))[1][0]
             check_mask_size(mask.shape, info.shape[1:], request[0], row.files[0].source)
             for i, subset in enumerate([None, *subsets]):
                 planes = [plane for plane in window.planes if subset is None or plane[0] in subset]

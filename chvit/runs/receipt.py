@@ -9,7 +9,7 @@ from typing import Any
 
 from chvit import migrations
 from chvit.errors import InputError
-from chvit.files import atomic_write, stamp
+from chvit.files import atomic_write
 
 
 class Receipt:
@@ -23,8 +23,8 @@ class Receipt:
 
     def _notes(self) -> dict[str, Any]:
         try:
-            return migrations.receipt(json.loads(self._path.read_bytes()), self.command)
-        except (OSError, ValueError, TypeError):
+            return dict(json.loads(self._path.read_bytes()).items())
+        except (OSError, ValueError, AttributeError):
             return {}
 
     def note_on(self, file: Path) -> dict[str, Any] | None:
@@ -35,8 +35,8 @@ class Receipt:
             with self.output.open("rb") as opened:
                 if migrations.is_output_without_receipt(opened.read(64), self.command):
                     return {}
-        checksum, notes = _checksum(file), self._notes()  # in this order, since another process may be writing
-        note = notes.get(checksum) or notes.get(stamp(file))
+        checksum = _checksum(file)  # before the notes are read, since another process may be writing
+        note = self._notes().get(checksum)
         return note if note and note["command"] == self.command else None
 
     def check(self, *files: Path) -> None:

@@ -1,6 +1,7 @@
-"""A run's metrics as a table, a plot and a line of text."""
+"""A run's metrics as a table, as pictures and as lines of text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,20 @@ from chvit.errors import require
 from chvit.files import atomic_write
 
 History = Sequence[dict[str, float]]
+
+
+@contextmanager
+def picture(path: Path, width: float, height: float, layout: str | None = "constrained") -> Iterator[Any]:
+    """A figure of this size in inches, saved at the end. What lies between two dollar signs stays text."""
+    with require("matplotlib", "plot").rc_context({"text.parse_math": False}), atomic_write(path) as draft:
+        yield (figure := require("matplotlib.figure", "plot").Figure(figsize=(width, height), layout=layout))
+        figure.savefig(draft, dpi=100)
+
+
+def draw_matrix(axes: Any, values: np.ndarray, rows: Sequence[str], columns: Sequence[str], **style: Any) -> Any:
+    axes.set_xticks(range(len(columns)), columns, rotation=90, fontsize=8)
+    axes.set_yticks(range(len(rows)), rows, fontsize=8)
+    return axes.imshow(values, interpolation="nearest", **style)
 
 
 def _columns(history: History) -> list[str]:
@@ -28,40 +43,41 @@ def plot_curves(path: Path, history: History) -> None:
     for name in _columns(history):
         if name.startswith(("train_", "val_")):
             panels.setdefault(name.split("_", 1)[1], []).append(name)
-    figure = require("matplotlib.figure", "train").Figure(figsize=(4 * len(panels), 3.4))
-    for axes, (title, names) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for name in names:
-            rows, split = [row for row in history if name in row], name.split("_")[0]
-            colour = "C0" if split == "train" else "C1"
-            axes.plot([row["epoch"] for row in rows], [row[name] for row in rows], ".-", label=split, color=colour)
-        axes.set(title=title, xlabel="epoch")
-        axes.xaxis.get_major_locator().set_params(integer=True)
-        axes.legend(frameon=False)
-    figure.subplots_adjust(left=0.16 / len(panels), right=0.98, bottom=0.15, wspace=0.25)
-    with atomic_write(path) as draft:
-        figure.savefig(draft, dpi=110)
+    with picture(path, 4 * len(panels), 3.4, None) as figure:
+        for axes, (title, names) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+            for name in names:
+                rows, split = [row for row in history if name in row], name.split("_")[0]
+                colour = "C0" if split == "train" else "C1"
+                axes.plot([row["epoch"] for row in rows], [row[name] for row in rows], ".-", label=split, color=colour)
+            axes.set(title=title, xlabel="epoch")
+            axes.xaxis.get_major_locator().set_params(integer=True)
+            axes.legend(frameon=False)
+        figure.subplots_adjust(left=0.16 / len(panels), right=0.98, bottom=0.15, wspace=0.25)
 
 
 def plot_reconstructions(path: Path, images: np.ndarray, channels: Sequence[str]) -> None:
     """`images` [B, C, 3, S, S] holds each plane, what the model saw of it, and its reconstruction. NaN is not drawn."""
-    count = len(images)
-    figure = require("matplotlib.figure", "train").Figure(figsize=(3.3 * count + 0.4, 1.15 * len(channels) + 0.4))
-    grid = figure.subplots(len(channels), count, squeeze=False)
-    for (channel, image), axes in np.ndenumerate(grid):
-        views = images[image, channel]
-        low, high = np.percentile(np.nan_to_num(views[0]), [0.5, 99.5])
-        axes.imshow(
-            np.hstack([np.pad(view, [(0, 0), (1, 1)], constant_values=np.nan) for view in views]),
-            "gray",
-            vmin=low,
-            vmax=high,
-        )
-        axes.set(xticks=[], yticks=[], facecolor="C0")
-        axes.set_title("true, seen, reconstructed" * (channel == 0), size=9)
-        axes.set_ylabel(channels[channel][:14] * (image == 0), size=9, parse_math=False)
-    figure.subplots_adjust(0.04, 0.02, 0.99, 1 - 0.3 / figure.get_figheight(), 0.04, 0.06)
-    with atomic_write(path) as draft:
-        figure.savefig(draft, dpi=110)
+    with picture(path, 3.3 * len(images) + 0.4, 1.15 * len(channels) + 0.4, None) as figure:
+        for (channel, image), axes in np.ndenumerate(figure.subplots(len(channels), len(images), squeeze=False)):
+            views = np.pad(images[image, channel], [(0, 0), (0, 0), (1, 1)], constant_values=np.nan)
+            low, high = np.percentile(np.nan_to_num(images[image, channel, 0]), [0.5, 99.5])
+            axes.imshow(np.hstack(list(views)), "gray", vmin=low, vmax=high)
+            axes.set(xticks=[], yticks=[], facecolor="C0")
+            axes.set_title("true, seen, reconstructed" * (channel == 0), size=9)
+            axes.set_ylabel(channels[channel][:14] * (image == 0), size=9)
+        figure.subplots_adjust(0.04, 0.02, 0.99, 1 - 0.3 / figure.get_figheight(), 0.04, 0.06)
+
+
+def plot_confusion(path: Path, counts: np.ndarray, names: list[str]) -> None:
+    side, shares = min(14.0, 3.5 + 0.35 * len(names)), counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    with picture(path, side + 1, side) as figure:
+        axes = figure.subplots(subplot_kw={"xlabel": "predicted", "ylabel": "true"})
+        ticks = [name[:30] for name in names] if len(names) <= 60 else []
+        shown = draw_matrix(axes, shares, ticks, ticks, cmap="Blues", vmin=0, vmax=1)
+        figure.colorbar(shown, label="share of the true class")
+        for (i, j), count in np.ndenumerate(counts) if len(names) <= 20 else ():
+            colour = "white" if shares[i, j] > 0.5 else "black"
+            axes.text(j, i, f"{count:,}", ha="center", va="center", size=8, color=colour)
 
 
 def summary(best: dict[str, Any], history: History) -> str:

@@ -19,7 +19,6 @@ from chvit.data.progress import progress_bar
 from chvit.data.splits import TRAIN, VAL
 from chvit.devices import autocast, autocast_dtype, device_type, is_first_process
 from chvit.errors import InputError
-from chvit.runs.folder import RunFolder
 from chvit.runs.schedules import Progress, cosine, learning_rate
 from chvit.step import Part, Step, adamw
 from chvit.training import hardware
@@ -34,19 +33,14 @@ _GPU_STEPS_PER_CHECK = 20  # reading the loss makes the host wait for the device
 
 
 def fit(
-    objective: Objective,
-    data: TrainingData[Any],
-    run: RunFolder,
-    *,
-    loggers: Sequence[Any] = (),
-    callbacks: Sequence[Any] = (),
+    objective: Objective, data: TrainingData[Any], loggers: Sequence[Any] = (), callbacks: Sequence[Any] = ()
 ) -> None:
     """Train to the end of the schedule, from the run's checkpoint if it resumes.
 
     `loggers` are Lightning's. A callback may have `on_train_batch_end(objective, progress)` and
     `on_train_epoch_end(objective, metrics)`.
     """
-    fingerprint = data.images.fingerprint()
+    run, fingerprint = data.run, data.images.fingerprint()
     run.check_data(fingerprint)
     fabric = hardware.make_fabric(data.config)
     if data.config.logger is not None and is_first_process():
@@ -65,7 +59,7 @@ def fit(
         fabric.barrier()
         status = "failed"
         try:
-            loop = _Loop(fabric, objective, speed, data, run, loggers, callbacks)
+            loop = _Loop(fabric, objective, speed, data, loggers, callbacks)
             with hardware.advising(data.config):
                 loop.train()
             status = "success"
@@ -82,11 +76,10 @@ class _Loop:
         objective: Objective,
         speed: hardware.Speed,
         data: TrainingData[Any],
-        run: RunFolder,
         loggers: Sequence[Any],
         callbacks: Sequence[Any],
     ) -> None:
-        self.fabric, self.data, self.run, self.callbacks = fabric, data, run, callbacks
+        self.fabric, self.data, self.run, self.callbacks = fabric, data, data.run, callbacks
         self.config = config = data.config
         self.device: torch.device = fabric.device
         if fabric.world_size > 1 and self.device.type == "cuda":
@@ -94,8 +87,8 @@ class _Loop:
         self.objective = objective.to(self.device)
         self.optimizer = adamw(objective)
         self.state = LoopState()
-        if run.resume and run.checkpoint.exists():
-            self.state = load_checkpoint(run.checkpoint, objective, self.optimizer)
+        if self.run.resume and self.run.checkpoint.exists():
+            self.state = load_checkpoint(self.run.checkpoint, objective, self.optimizer)
         self.step = Step(
             objective,
             self.optimizer,
@@ -122,7 +115,7 @@ class _Loop:
             max_channels=config.max_channels,
             reads_undrawn=objective.reads_undrawn,
         )
-        self.reporter = Reporter(objective, data, run, loggers) if fabric.is_global_zero else None
+        self.reporter = Reporter(objective, data, loggers) if fabric.is_global_zero else None
         self.workers = hardware.loader_workers(config, self.device)
         self.unread: dict[str, Tensor] = {}  # sums of metrics that are still on the device
         self.described = self.stopping = False

@@ -58,14 +58,8 @@ def with_data_defaults(config: Config, images: ImageSet, size_multiple: int) -> 
             f"a batch of {batch_size} image(s) cannot be shared by {devices * nodes} process(es) in "
             f"{config.accumulate} part(s) each; raise --batch-size, or lower --devices or --accumulate"
         )
-    return replace(
-        config,
-        fit=fit,
-        img_size=img_size,
-        repeats=repeats,
-        batch_size=config.batch_size or batch_size,
-        warmup_epochs=min(10, config.epochs / 10) if config.warmup_epochs is None else config.warmup_epochs,
-    )
+    config = config.with_defaults(fit=fit, img_size=img_size, repeats=repeats, batch_size=batch_size)
+    return config.with_defaults(warmup_epochs=min(10, config.epochs / 10))
 
 
 def usual_side(sizes: np.ndarray, fit: str) -> int:
@@ -92,12 +86,9 @@ def with_recipe(config: Config, backbone: Backbone, rows: int, is_new: bool) -> 
     if not is_dino and config.init is None and backbone.has_patch_tokens:
         width = backbone.num_features
         fast = {"lr": min(3e-3, 0.128 / width), "embedding_std": 0.5, "weight_std": 0.64 / math.sqrt(width)}
-    unset = [name for name in papers if getattr(config, name) is None]
-    chosen = {name: papers[name] * max(1.0, fast[name] / papers[name]) ** shortness for name in unset}
-    if config.init is not None or backbone.gives != "features":
-        is_new = False
-    config = replace(config, **chosen)  # type: ignore[arg-type]
-    if is_new:
+    blended = {name: own * max(1.0, fast[name] / own) ** shortness for name, own in papers.items()}
+    config = config.with_defaults(**blended)
+    if is_new and config.init is None and backbone.gives == "features":
         _scale(backbone, config)
     return config
 

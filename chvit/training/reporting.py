@@ -15,7 +15,6 @@ from chvit.data.loader import make_batch
 from chvit.data.splits import TRAIN, VAL
 from chvit.errors import InputError, MissingExtraError, require
 from chvit.runs import report
-from chvit.runs.folder import RunFolder
 from chvit.step import Step
 from chvit.training.checkpoint import LoopState
 from chvit.training.config import RunConfig
@@ -66,10 +65,10 @@ def make_logger(config: RunConfig, folder: Path) -> Any:
 class Reporter:
     """Only the first process has one."""
 
-    def __init__(self, objective: Objective, data: TrainingData[Any], run: RunFolder, loggers: Sequence[Any]) -> None:
-        self.objective, self.data, self.run, self.loggers = objective, data, run, loggers
-        self.keeps_best = objective.metric is not None and VAL in data.images.splits and run.claim(run.best)
-        self.draws = objective.picture is not None and run.claim(run.path / objective.picture)
+    def __init__(self, objective: Objective, data: TrainingData[Any], loggers: Sequence[Any]) -> None:
+        self.objective, self.data, self.run, self.loggers = objective, data, data.run, loggers
+        self.keeps_best = objective.metric is not None and VAL in data.images.splits and self.run.claim(self.run.best)
+        self.draws = objective.picture is not None and self.run.claim(self.run.path / objective.picture)
         self.plotted_at = time.monotonic()
         for logger in loggers:
             logger.log_hyperparams(asdict(data.config))

@@ -125,10 +125,15 @@ def test_files_are_replaced_only_when_asked_and_only_on_success(tmp_path, plate,
 def test_an_empty_plane_stays_dark_and_the_title_has_the_true_label(tmp_path, monkeypatch):
     _, manifest = make_plate(tmp_path)
     train(manifest, tmp_path / "run", **TINY | {"epochs": 1})
-    drawn = {}
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path, dpi: drawn.update({path.name: figure}))
+    drawn = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda own, path, dpi: (drawn.append(own), path.touch()))
     assert explain(tmp_path / "run", manifest, tmp_path / "out", rows="2")["label"].tolist() == ["NA"]
-    assert drawn["row_000002.png"].get_suptitle().startswith("row 2, labelled NA: predicted")
+    assert drawn[-1].get_suptitle().startswith("row 2, labelled NA: predicted")
     noise = np.random.default_rng(0).normal(-1, 0.02, (1, 16, 16))
     figures.draw_maps(tmp_path / "empty.png", "", noise, ["GFP"], {"attention": np.ones((1, 2, 2))}, 8)
-    assert drawn["empty.png"].axes[0].images[0].norm(noise).max() < 0.1
+    assert drawn[-1].axes[0].images[0].norm(noise).max() < 0.1
+
+
+def test_a_label_that_is_no_valid_formula_is_drawn_as_text(tmp_path):
+    figures.draw_table(tmp_path / "table.png", np.ones((1, 1)), [r"$\cost$"], [r"$\of$"])
+    assert (tmp_path / "table.png").read_bytes().startswith(b"\x89PNG")

@@ -11,6 +11,7 @@ import torch
 
 import chvit
 from chvit.data.images.objects import Cell, number_at
+from chvit.data.tables import readers
 from chvit.errors import InputError
 from chvit.inference import embed, measure
 from chvit.training import train
@@ -251,3 +252,17 @@ def test_a_model_with_its_own_statistics_gets_no_data_as_the_mean(tmp_path, fact
     embed(model, manifest, tmp_path / "e.parquet", channels=names, nodata=float("nan"), accelerator="cpu")
     expected = model.eval()(filled[None, [channels.index(name) for name in names]], channels=names)
     np.testing.assert_allclose(read(tmp_path / "e.parquet")[1], expected.detach(), atol=1e-4)
+
+
+def test_the_table_is_read_as_often_for_many_plates_as_for_two(screen, monkeypatch):
+    passes, rows = [], readers._TextTable.rows
+    monkeypatch.setattr(readers._TextTable, "rows", lambda table: passes.append(table) or rows(table))
+
+    def passes_for(plates):
+        manifest = write_table("plates.csv", [screen[0][i % 4] | {"plate": i % plates} for i in range(12)])
+        passes.clear()
+        assert len(measure(manifest, "plates.json", crop_size=16, normalize_by="plate")) == plates
+        embedded(bare(), manifest, normalize_by="plate")
+        return len(passes)
+
+    assert passes_for(12) == passes_for(2) > 0

@@ -44,12 +44,15 @@ def test_a_write_that_stops_after_its_receipt_leaves_the_old_file_known(monkeypa
     assert len(json.loads(Path(".s.json.done").read_text())) == 2 and receipt.note_on(receipt.output) is not None
 
 
-def test_a_receipt_in_the_form_of_format_2_is_read(tmp_path):
+@pytest.mark.parametrize("content", ["", '["key", [0, 1], "rows", "stamp", 6]'])
+def test_a_table_whose_receipt_cannot_be_read_is_kept(tmp_path, content):
     make_screen(tmp_path, 2)
     run("e.csv", resume=True)
-    (note,), before = json.loads(Path(".e.csv.done").read_text()).values(), stamp("e.csv")
-    Path(".e.csv.done").write_text(json.dumps([*note["job"], before, note["rows"]]))
-    assert run("e.csv", resume=True) == 6 and stamp("e.csv") == before
+    before = stamp("e.csv")
+    Path(".e.csv.done").write_text(content)
+    with pytest.raises(InputError, match="was not written by"):
+        run("e.csv", resume=True)
+    assert stamp("e.csv") == before
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,9 @@ from chvit.data.splits import TRAIN, VAL
 from chvit.data.tables.manifest import Manifest
 from chvit.errors import InputError
 from chvit.inference import embed, evaluate, maps, predict, tiles
+from chvit.runs.folder import RunFolder
 from chvit.training import train
+from chvit.training.backbones import BackboneChoice
 from chvit.training.config import TrainConfig
 from chvit.training.prepare import prepare
 from tests.data.plates import TINY, read_table, write_table
@@ -137,7 +139,8 @@ def test_a_channelvit_segments_with_any_bands_and_is_validated_by_region(scene, 
 
 def test_no_training_crop_touches_a_validation_crop(scene):
     config = TrainConfig.build({"img_size": 8, "patch_size": 4, "region": 32})
-    images = prepare(Manifest(write_table("p.csv", points(scene[0], 3)), config), config).images
+    manifest = Manifest(write_table("p.csv", points(scene[0], 3)), config)
+    images = prepare(manifest, config, BackboneChoice(config, RunFolder("run"))).images
     training, held = (images.centres[images.rows_of(split)] for split in (TRAIN, VAL))
     assert len(training) > 2 * len(held) > 100
     assert np.abs(training[:, None] - held).max(2).min() >= 8

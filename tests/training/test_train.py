@@ -26,6 +26,7 @@ from chvit.inference.outputs import embed
 from chvit.options import read_config
 from chvit.runs import schedules
 from chvit.runs.schedules import default_batch_size
+from chvit.training.backbones import BackboneChoice
 from chvit.training.config import RunConfig, TrainConfig
 from chvit.training.loop import fit
 from chvit.training.objectives.base import Objective
@@ -285,10 +286,10 @@ def test_another_objective_runs_on_the_same_loop(tmp_path, plate):
 
     options = {"epochs": 5, "batch_size": 8, "lr": 0.2, "resume": True, "accelerator": "cpu"}
     run, config = open_run(RunConfig, tmp_path / "run", None, options)
-    data = prepare(Manifest(plate[1], config), config)
+    data = prepare(Manifest(plate[1], config), config, BackboneChoice(config, run))
     with pytest.raises(Stop):
-        fit(MeanOfPixels(), data, run, callbacks=[At(5)])
-    fit(objective := MeanOfPixels(), data, run)
+        fit(MeanOfPixels(), data, callbacks=[At(5)])
+    fit(objective := MeanOfPixels(), data)
     assert objective.steps == 10 and objective.guess.abs().max() < 0.2
     with pytest.raises(InputError, match="another command"):
         train(plate[1], tmp_path / "run", resume=True)

@@ -16,13 +16,21 @@ from rich.table import Table
 from chvit.cli.demo import experiment, parity, scene
 from chvit.errors import require
 from chvit.files import atomic_write
+from chvit.runs.report import picture
 from chvit_kernels import use_backend
 from chvit_kernels.runtime import triton_declines
 
 _RUNS = {"hcs": ("with HCS", "batch"), "no_hcs": ("without HCS", None)}
 
 
-def run(out: Path, seed: int, steps: int = experiment.STEPS) -> dict[str, Any]:
+def demo_command(
+    out: Annotated[Path, typer.Option(help="Folder for the results, the plot and the models.")] = Path("chvit-demo"),
+    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Seed of the weights, batches and draws.")] = 0,
+    steps: Annotated[
+        int, typer.Option(min=1, help="Steps without HCS. With it, as many as see the same tokens.")
+    ] = experiment.STEPS,
+) -> None:
+    """Train a small ChannelViT with and without channel sampling on a real scene, and compare the two."""
     console, started = Console(highlight=False, soft_wrap=True, markup=False), time.perf_counter()
     require("matplotlib", "demo")  # Now, not after the training.
     train, test = scene.load()
@@ -64,7 +72,6 @@ def run(out: Path, seed: int, steps: int = experiment.STEPS) -> dict[str, Any]:
             f"features differ by {gaps['features']:.1e} and gradients by {gaps['gradients']:.1e} (relative)."
         )
     console.print(f"Done in {time.perf_counter() - started:.0f} s. Results, plot and both models are in {out}")
-    return results
 
 
 def _show(results: dict[str, Any], console: Console) -> None:
@@ -86,26 +93,11 @@ def _show(results: dict[str, Any], console: Console) -> None:
 
 
 def _plot(results: dict[str, Any], path: Path) -> None:
-    figure = require("matplotlib.figure", "demo").Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.subplots()
-    for key, (title, _) in _RUNS.items():
-        axes.plot([int(kept) for kept in results[key]], [100 * a for a in results[key].values()], "o-", label=title)
-    axes.axhline(100 * results["majority"], color="grey", linestyle=":", label="commonest class")
-    axes.set(
-        xlabel="channels kept at test time", ylabel="accuracy, %", ylim=(0, 100), title="ChannelViT on Indian Pines"
-    )
-    axes.set_xticks(range(1, scene.CHANNELS + 1))
-    axes.legend()
-    with atomic_write(path) as draft:
-        figure.savefig(draft, dpi=120)
-
-
-def demo_command(
-    out: Annotated[Path, typer.Option(help="Folder for the results, the plot and the models.")] = Path("chvit-demo"),
-    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Seed of the weights, batches and draws.")] = 0,
-    steps: Annotated[
-        int, typer.Option(min=1, help="Steps without HCS. With it, as many as see the same tokens.")
-    ] = experiment.STEPS,
-) -> None:
-    """Train a small ChannelViT with and without channel sampling on a real scene, and compare the two."""
-    run(out, seed, steps)
+    with picture(path, 6, 4) as figure:
+        axes = figure.subplots()
+        for key, (title, _) in _RUNS.items():
+            axes.plot([int(kept) for kept in results[key]], [100 * a for a in results[key].values()], "o-", label=title)
+        axes.axhline(100 * results["majority"], color="grey", linestyle=":", label="commonest class")
+        axes.set(title="ChannelViT on Indian Pines", xlabel="channels kept at test time", ylabel="accuracy, %")
+        axes.set(xticks=range(1, scene.CHANNELS + 1), ylim=(0, 100))
+        axes.legend()

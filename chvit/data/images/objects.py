@@ -1,13 +1,12 @@
 """Label images of numbered cells."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from chvit.data.images.axes import ReadOptions
 from chvit.data.images.opened import Source
-from chvit.data.images.reading import read_image
+from chvit.data.images.reading import once, read_image
 from chvit.errors import InputError
 from chvit.trained.inputs import NO_LABEL
 
@@ -22,13 +21,10 @@ class Cell(NamedTuple):
     options: ReadOptions
     number: int | None = None
 
-    def request(self, once: bool = False) -> tuple[Source, ReadOptions]:
-        return self.source, replace(self.options, once=True) if once else self.options
-
 
 def find_objects(cell: Cell) -> tuple[list[tuple[int, float, float]], tuple[int, ...]]:
     """Each number above 0, in rising order, with the x and y of its centroid; and the image's height and width."""
-    source, labels, parts = cell.source, read_image(*cell.request(once=True))[1][0], []
+    source, labels, parts = cell.source, read_image(*once(cell))[1][0], []
     for top in range(0, labels.shape[0], _LINES):
         strip = labels[top : top + _LINES, :]
         rows, columns = np.nonzero((strip != 0) & (strip != NO_LABEL))

@@ -1,11 +1,14 @@
 """Manifests that are not tables: a folder of classes, an OME-Zarr plate, and the HDF5 files of So2Sat."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
+
+import numpy as np
 
 from chvit.data.images.ngff import is_zarr
 from chvit.data.splits import split_named
+from chvit.data.tables.readers import Rows, Table
 from chvit.errors import InputError, require
 
 IMAGE_SUFFIXES = (".tif", ".tiff", ".btf", ".qptiff", ".png", ".jpg", ".jpeg", ".bmp", ".webp", ".npy", ".jp2")
@@ -40,61 +43,44 @@ def walk_files(folder: Path) -> Iterator[str]:
     return walk(str(folder), frozenset())
 
 
-class FolderTable:
+def of_folder(folder: Path) -> Table:
     """`CLASS/image`, `SPLIT/CLASS/image`, or images with no class at all."""
+    top = [entry.name for entry in folder.iterdir() if entry.is_dir() and _is_visible(entry.name)]
+    top = [name for name in top if not name.lower().endswith(".zarr")]
+    levels = 0 if not top else 2 if all(split_named(name) for name in top) else 1
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        top = [entry.name for entry in folder.iterdir() if entry.is_dir() and _is_visible(entry.name)]
-        top = [name for name in top if not name.lower().endswith(".zarr")]
-        has_splits = bool(top) and all(split_named(name) for name in top)
-        self.columns = ["path", "label", "split"] if has_splits else ["path", "label"] if top else ["path"]
-
-    def rows(self) -> Iterator[tuple[int | None, list[str]]]:
-        levels = len(self.columns) - 1
-        for file in walk_files(self.folder):
+    def rows() -> Rows:
+        for file in walk_files(folder):
             if file.lower().endswith(IMAGE_SUFFIXES) or (file.lower().endswith(".zarr") and is_zarr(file)):
-                path = Path(file).relative_to(self.folder)
+                path = Path(file).relative_to(folder)
                 folders = [*path.parts[:-1], "", ""][:levels]
                 yield None, [path.as_posix(), *reversed(folders)]
 
-
-class ListedTable:
-    """Rows that are known already: the fields of an OME-Zarr plate, or one image."""
-
-    def __init__(self, columns: list[str], rows: Sequence[Sequence[str]]) -> None:
-        self.columns, self._rows = columns, rows
-
-    def rows(self) -> Iterator[tuple[int | None, list[str]]]:
-        return ((None, list(cells)) for cells in self._rows)
+    return Table(["path", "label", "split"][: 1 + levels], rows)
 
 
-class So2SatTable:
+def of_so2sat(files: list[Path]) -> Table:
     """One row per patch of each file. Several files are splits, by their names: training, validation, testing."""
 
-    def __init__(self, files: list[Path]) -> None:
-        self.files = files
-        self.columns = ["path", "index", "label", *(["split"] if len(files) > 1 else [])]
+    def rows() -> Rows:
+        for path in files:
+            for index, label in enumerate(_so2sat_labels(path)):
+                yield None, [path.name, str(index), label, path.stem][: len(columns)]
 
-    def rows(self) -> Iterator[tuple[int | None, list[str]]]:
-        h5py = require("h5py", "data")
-        for path in self.files:
-            split = [path.stem] if len(self.files) > 1 else []
-            try:
-                with h5py.File(path, "r") as file:
-                    if "sen1" not in file and "sen2" not in file:
-                        raise InputError(
-                            f"{path} has neither of So2Sat's datasets, sen1 and sen2; list its images in a table "
-                            "with the columns `path` and `index`"
-                        )
-                    count = len(file["sen1" if "sen1" in file else "sen2"])
-                    for start in range(0, count, 4096):
-                        stop = min(count, start + 4096)
-                        if "label" in file:  # one-hot; the local climate zones are numbered from 1
-                            labels = [str(row.argmax() + 1) if row.any() else "" for row in file["label"][start:stop]]
-                        else:
-                            labels = [""] * (stop - start)
-                        for index, label in enumerate(labels, start):
-                            yield None, [path.name, str(index), label, *split]
-            except OSError as error:
-                raise InputError(f"{path} is not a whole HDF5 file: {error}") from None
+    columns = ["path", "index", "label", *(["split"] if len(files) > 1 else [])]
+    return Table(columns, rows)
+
+
+def _so2sat_labels(path: Path) -> Iterator[str]:
+    try:
+        with require("h5py", "data").File(path, "r") as file:
+            if "sen1" not in file and "sen2" not in file:
+                raise InputError(
+                    f"{path} has neither of So2Sat's datasets, sen1 and sen2; list its images in a table "
+                    "with the columns `path` and `index`"
+                )
+            count = len(file["sen1" if "sen1" in file else "sen2"])
+            labels = file["label"][:count] if "label" in file else np.zeros((count, 1))
+    except OSError as error:
+        raise InputError(f"{path} is not a whole HDF5 file: {error}") from None
+    return (str(row.argmax() + 1) if row.any() else "" for row in labels)  # one-hot; the zones are numbered from 1

@@ -2,9 +2,10 @@
 
 import csv
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from chvit.errors import InputError, require
 
@@ -16,14 +17,16 @@ _BLOCK = 1 << 15
 _NOT_TEXT = "is not a text table, or is cut short; save it as CSV in UTF-8"
 
 
-class Table(Protocol):
+Rows = Iterator[tuple[int | None, list[str]]]  # each one's line in its file, where it has one, and its cells
+
+
+class Table(NamedTuple):
     """Column names, and rows that can be read any number of times."""
 
     columns: list[str]
-
-    def rows(self) -> Iterator[tuple[int | None, list[str]]]:
-        """Each row's line in its file, where it has one, and its cells."""
-        ...
+    rows: Callable[[], Rows]
+    delimiter: str | None = None
+    types: Sequence[Any] = ()  # Arrow's, of the columns
 
 
 def open_table(path: Path, is_key: Callable[[str], bool]) -> Table:
@@ -34,12 +37,13 @@ def open_table(path: Path, is_key: Callable[[str], bool]) -> Table:
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
     if start.startswith(b"PAR1"):
-        return ParquetTable(path)
+        return _parquet(path)
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a spreadsheet or an archive; save its sheet as CSV")
     if start.startswith(b"\x1f\x8b"):
         raise InputError(f"{path} is compressed; unpack it with gunzip")
-    return TextTable(path, is_key)
+    text = _TextTable(path, is_key)
+    return Table(text.columns, text.rows, text.delimiter)
 
 
 def _sample(path: Path) -> bytes:
@@ -52,7 +56,7 @@ def _sample(path: Path) -> bytes:
         return file.read(_BLOCK) + b"".join(tail)
 
 
-class TextTable:
+class _TextTable:
     """A delimited text file. The delimiter, the encoding and the header's line are found from its content."""
 
     def __init__(self, path: Path, is_key: Callable[[str], bool]) -> None:
@@ -125,7 +129,7 @@ class TextTable:
                     "other rows; close or remove it"
                 )
 
-    def rows(self) -> Iterator[tuple[int | None, list[str]]]:
+    def rows(self) -> Rows:
         width = len(self._header)
         for line, cells in itertools.islice(self._records(), 1, None):
             is_comment = width > 1 and cells[0].startswith("#") and not any(cells[1:])
@@ -140,30 +144,27 @@ class TextTable:
             yield line, [cells[i] for i in self._kept]
 
 
-class ParquetTable:
-    """A Parquet file, read a batch at a time."""
+def _parquet(path: Path) -> Table:
+    arrow, parquet = require("pyarrow", "data"), require("pyarrow.parquet", "data")
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._arrow, self._parquet = require("pyarrow", "data"), require("pyarrow.parquet", "data")
+    @contextmanager
+    def opened() -> Iterator[Any]:
         try:
-            schema = self._parquet.read_schema(path)
-        except (self._arrow.ArrowException, OSError) as error:
+            with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+                yield file
+        except (arrow.ArrowException, OSError) as error:
             raise InputError(f"{path} is not a whole Parquet file: {error}") from None
-        self._names = [name for name in schema.names if not name.startswith("__index_level_")]
-        self.columns = [name.strip(_PADDING) for name in self._names]
-        self.types = [field.type for field in schema if field.name in self._names]
 
-    def rows(self) -> Iterator[tuple[int | None, list[str]]]:
-        try:
-            with self._parquet.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
-                for batch in file.iter_batches(batch_size=1024, columns=self._names):
-                    for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-                        cells = [_text(value) for value in values]
-                        if any(cells):
-                            yield None, cells
-        except (self._arrow.ArrowException, OSError) as error:
-            raise InputError(f"{self.path} is not a whole Parquet file: {error}") from None
+    def rows() -> Rows:
+        with opened() as file:
+            for batch in file.iter_batches(batch_size=1024, columns=[field.name for field in fields]):
+                for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+                    if any(cells := [_text(value) for value in values]):
+                        yield None, cells
+
+    with opened() as file:
+        fields = [field for field in file.schema_arrow if not field.name.startswith("__index_level_")]
+    return Table([field.name.strip(_PADDING) for field in fields], rows, types=[field.type for field in fields])
 
 
 def _text(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import itertools
 import math
 import re
 import unicodedata
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from chvit.data.images.ngff import fields, is_zarr
 from chvit.data.splits import split_named
-from chvit.data.tables.listings import HDF5_SUFFIXES, IMAGE_SUFFIXES, FolderTable, ListedTable, So2SatTable
+from chvit.data.tables.listings import HDF5_SUFFIXES, IMAGE_SUFFIXES, of_folder, of_so2sat
 from chvit.data.tables.readers import Table, open_table
 from chvit.errors import InputError
 from chvit.names import fold
@@ -20,6 +21,7 @@ from chvit.names import fold
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _UNAMBIGUOUS = re.compile(r"[0-9]{1,9}(\.([0-9]{1,2}|[0-9]{4,}))?")  # three decimals could be thousands
 
+Record = tuple[int, tuple[int | None, list[str]]]  # a row's number, from 1; then its line and its cells
 # Takes a bad row's number, its cells, and the error that would have been raised.
 Skip = Callable[[int, Sequence[str], InputError], None]
 
@@ -34,17 +36,18 @@ def column_key(name: str) -> str:
 
 def _open(path: Path, is_key: Callable[[str], bool], lone_image: bool) -> Table:
     if is_zarr(path):
-        return ListedTable(["path", "well", "field"], fields(path))
+        listed = fields(path)
+        return Table(["path", "well", "field"], lambda: ((None, list(cells)) for cells in listed))
     if path.is_dir():
         files = sorted(f for f in path.iterdir() if f.suffix.lower() in HDF5_SUFFIXES and split_named(f.stem))
-        return So2SatTable(files) if files else FolderTable(path)
+        return of_so2sat(files) if files else of_folder(path)
     if not path.exists():
         raise InputError(f"the manifest {path} does not exist")
     if path.suffix.lower() in IMAGE_SUFFIXES:
         if lone_image:
-            return ListedTable(["path"], [(path.name,)])
+            return Table(["path"], lambda: iter([(None, [path.name])]))
         raise InputError(f"{path} is an image, not a manifest; give its folder, or a table with a `path` column")
-    return So2SatTable([path]) if path.suffix.lower() in HDF5_SUFFIXES else open_table(path, is_key)
+    return of_so2sat([path]) if path.suffix.lower() in HDF5_SUFFIXES else open_table(path, is_key)
 
 
 class Sheet:
@@ -90,7 +93,7 @@ class Sheet:
 
     def _has_decimal_commas(self, columns: tuple[int, ...]) -> bool:
         if columns not in self._decimal_commas:
-            self._decimal_commas[columns] = getattr(self.table, "delimiter", None) == ";" and any(
+            self._decimal_commas[columns] = self.table.delimiter == ";" and any(
                 "," in cells[column] for _, cells in self.table.rows() for column in columns
             )
         return self._decimal_commas[columns]
@@ -108,6 +111,12 @@ class Sheet:
             with self.blame(number, line):
                 raise error
         skip(number, cells, error)
+
+    def records(self, numbers: range | None = None) -> Iterator[Record]:
+        every = enumerate(self.table.rows(), 1)
+        if numbers is None:
+            return every
+        return itertools.islice(every, numbers.start - 1, max(numbers.start, numbers.stop) - 1, numbers.step)
 
     def count(self) -> int:
         """The rows of the table."""

@@ -1,7 +1,7 @@
 """Masked training, after ChA-MAEViT (Pham, Caicedo and Plummer, 2025): from some patches of some channels, to all."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from chvit.models.layers.plan import Plan, Planner
 from chvit.runs import report
 from chvit.runs.schedules import Progress
 from chvit.trained.model import RunPlan, TrainedModel
-from chvit.training.config import RunConfig
 from chvit.training.objectives.base import Objective, count_tokens, drop_path_factors
 from chvit.training.objectives.patches import draw_patches, patch_counts
 from chvit.training.objectives.supervised import Criterion, Supervised
@@ -51,9 +50,9 @@ def _moments(patches: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Masked(Objective):
-    """Hides the share `hidden` of each drawn channel's patches, and all of the channels that were not drawn.
+    """Hides the share `--reconstruct` of each drawn channel's patches, and all of the channels that were not drawn.
 
-    With a `criterion`, the same pass also learns the labels, whose loss gets `label_weight`.
+    With a `criterion`, the same pass also learns the labels, whose loss gets `--label-weight`.
     """
 
     reads_undrawn = True
@@ -61,17 +60,11 @@ class Masked(Objective):
     fourier: Tensor
 
     def __init__(
-        self,
-        model: TrainedModel,
-        pipeline: Pipeline,
-        config: RunConfig,
-        hidden: float,
-        criterion: Criterion | None = None,
-        label_weight: float = 0.0,
+        self, model: TrainedModel, pipeline: Pipeline, config: Any, criterion: Criterion | None = None
     ) -> None:
         super().__init__()
-        backbone, self.size = model.backbone, model.backbone.patch_size or 1
-        self.model, self.pipeline, self.criterion, self.label_weight = model, pipeline, criterion, label_weight
+        backbone, self.size, hidden = model.backbone, model.backbone.patch_size or 1, config.reconstruct
+        self.model, self.pipeline, self.config, self.criterion = model, pipeline, config, criterion
         self.metric = "loss" if criterion is None else model.task.metric
         self.share = 1 - hidden
         self.patches, self.visible = patch_counts(backbone, model.framing.img_size, self.share)
@@ -138,7 +131,8 @@ class Masked(Objective):
         if self.criterion is None:
             return {"loss": loss}
         own = self.criterion(self.model.classify(features, plan=inputs.plan), inputs.batch.targets)
-        return own | {"loss": loss + self.label_weight * own["loss"], "label_loss": own["loss"], "reconstruction": loss}
+        total = loss + self.config.label_weight * own["loss"]
+        return own | {"loss": total, "label_loss": own["loss"], "reconstruction": loss}
 
     def tally(self, batch: Batch) -> Tensor:
         """Labels are scored with nothing hidden."""
