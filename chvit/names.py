@@ -6,6 +6,11 @@ from collections.abc import Sequence
 
 from chvit.errors import InputError
 
+SO2SAT_BANDS = {
+    "sen1": ("VH_real", "VH_imag", "VV_real", "VV_imag", "VH_lee", "VV_lee", "cov_real", "cov_imag"),
+    "sen2": ("B2", "B3", "B4", "B5", "B6", "B7", "B8", "B8a", "B11", "B12"),
+}
+
 
 def fold(text: str) -> str:
     """The form in which names are compared: letter case and Unicode composition do not count."""

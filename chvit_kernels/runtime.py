@@ -35,6 +35,22 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
+def remembered(make: Callable[..., _R]) -> Callable[..., _R]:
+    """Make each of a function's constant tensors once, fit for training too. Traced and fake ones are never kept.
+
+    The latest are kept, and for good those that a CUDA graph reads.
+    """
+    latest, captured = functools.lru_cache(maxsize=64)(torch.inference_mode(False)(make)), dict[int, _R]()
+
+    def constant(*key: Any) -> _R:
+        if is_traced() or type(torch.empty(0)) is not Tensor:
+            return make(*key)
+        made = latest(*key)
+        return captured.setdefault(id(made), made) if capturing() else made
+
+    return constant
+
+
 def readable(x: Tensor) -> bool:
     """Whether to check the values of `x`: they exist, and reading them does not wait or the debug switch is on."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor or x.is_meta:

@@ -3,9 +3,11 @@
 Classes are named by their package and their own name, so that neither timm nor transformers is imported here.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
+
+from chvit.models.parts import find
 
 
 class Family(NamedTuple):
@@ -112,13 +114,3 @@ def family_of(block: nn.Module) -> Family | None:
         existing(own) if isinstance(own, str) else tuple(filter(None, map(existing, own))) for own in FAMILIES[name]
     )
     return Family(*found)  # type: ignore[arg-type]
-
-
-def find(block: nn.Module, path: str) -> Any:
-    """The part at a dotted path, or None. It asks the modules' own tables first, which is ten times as quick."""
-    part: Any = block
-    for name in path.split("."):
-        if part is None or not name:
-            return None
-        part = part._modules[name] if name in part._modules else getattr(part, name, None)
-    return part

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from chvit.accelerating import families
-from chvit.accelerating.families import Family, find, name_of
+from chvit.accelerating.families import Family, name_of
 from chvit.models.layers.fusing import Layer, folded, fusable, idle, is_watched, weight_and_bias
 from chvit.models.layers.sequences import Packed
+from chvit.models.parts import find
 from chvit_kernels import blocks as kernels
 from chvit_kernels import linear, linear_add_layer_norm, mlp
 from chvit_kernels.chain.layout import with_bias

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from chvit.accelerating import families
-from chvit.accelerating.families import Family, family_of, find, name_of
+from chvit.accelerating.families import Family, family_of, name_of
 from chvit.accelerating.fused import Parts, run_block, run_stack
 from chvit.errors import InputError
 from chvit.models.base import Backbone
-from chvit.models.layers.fusing import first_weight, is_watched
-from chvit.models.layers.intake import evaluating
+from chvit.models.layers.fusing import is_watched
+from chvit.models.parts import evaluating, find, first_weight
 from chvit_kernels.op import needs_the_formula
 
 Model = TypeVar("Model", bound=nn.Module)

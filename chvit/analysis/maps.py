@@ -23,9 +23,9 @@ from torch import Tensor, nn
 
 from chvit.errors import InputError
 from chvit.models.layers import calls
-from chvit.models.layers.intake import evaluating
 from chvit.models.layers.readout import GatedPool
 from chvit.models.official_methods import OfficialMethods
+from chvit.models.parts import changed, evaluating
 from chvit.trained.model import Channels, TrainedModel
 from chvit.trained.probed import ProbedModel
 from chvit_kernels.axial_attention.reference import sees
@@ -96,7 +96,7 @@ def relevance(
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
-            _recomputing(backbone.blocks),
+            changed([backbone.blocks], "checkpointing", True),
             _recording(watched) as layers,
             backbone.norm.register_forward_hook(_with_constant_spread) if holds_spread else nullcontext(),
         ):
@@ -241,12 +241,3 @@ def _recording(layers: Sequence[tuple[nn.Module, nn.Module]]) -> Iterator[list[_
             hooks.enter_context(qkv.register_forward_hook(after_qkv))
             hooks.enter_context(proj.register_forward_pre_hook(before_proj))
         yield records
-
-
-@contextmanager
-def _recomputing(blocks: Any) -> Iterator[None]:
-    before, blocks.checkpointing = blocks.checkpointing, True
-    try:
-        yield
-    finally:
-        blocks.checkpointing = before

@@ -134,7 +134,7 @@ def _labelled_rows(model: ModelLike, manifest: Manifest, config: ProbeConfig, si
     else:
         scene = manifest.grid[2:] if manifest.has_centres and not rows.fields.any() and manifest.grid else None
         earlier = labels_learnt_by(model, manifest, rows, config, side)
-        choose_splits(rows, config, side, scene, earlier=earlier)
+        choose_splits(rows, config, side, scene, earlier)
     rows.check_training_rows(manifest, config.label, "classify")
     if (rows.splits == TRAIN).all():
         remedy = "mark some as val or test" if manifest.has_splits else "raise --val-fraction, or add rows"

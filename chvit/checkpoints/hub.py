@@ -23,24 +23,16 @@ _OUTER = {
     "norm.weight": "layernorm.weight",
     "norm.bias": "layernorm.bias",
 }
-_BLOCK = {
-    "vit": {
-        "norm1": "layernorm_before",
-        "attn.proj": "attention.output.dense",
-        "norm2": "layernorm_after",
-        "mlp.fc1": "intermediate.dense",
-        "mlp.fc2": "output.dense",
-    },
-    "dinov2": {
-        "norm1": "norm1",
-        "attn.proj": "attention.output.dense",
-        "norm2": "norm2",
-        "mlp.fc1": "mlp.fc1",
-        "mlp.fc2": "mlp.fc2",
-    },
+_OF_VIT = {
+    "norm1": "layernorm_before",
+    "attn.proj": "attention.output.dense",
+    "norm2": "layernorm_after",
+    "mlp.fc1": "intermediate.dense",
+    "mlp.fc2": "output.dense",
 }
+_OF_DINOV2 = {ours: ours for ours in _OF_VIT} | {"attn.proj": "attention.output.dense"}
 _REGISTERS = "dinov2_with_registers"
-_BLOCK[_REGISTERS] = _BLOCK["dinov2"]
+_BLOCK = {"vit": _OF_VIT, "dinov2": _OF_DINOV2, _REGISTERS: _OF_DINOV2}
 
 
 def hub_name(source: str) -> str | None:

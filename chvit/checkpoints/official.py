@@ -15,6 +15,7 @@ from chvit.models.baselines.multivit import MultiViT
 from chvit.models.baselines.vit import VisionTransformer
 from chvit.models.catalog import SIZES
 from chvit.models.channelvit.model import ChannelVisionTransformer
+from chvit.models.parts import find
 from chvit.models.saving import Saveable, mismatch, other_settings
 
 _OFFICIAL_READOUTS = "get_intermediate_layers", "get_last_selfattention"
@@ -42,9 +43,9 @@ def from_official(module: nn.Module, **overrides: Any) -> Any:
         "num_heads": attention.num_heads,
         "qk_scale": attention.scale,
         "hcs": "batch" if sampled else None,
-        "drop_rate": _attribute(source, "pos_drop.p"),
-        "attn_drop_rate": _attribute(attention, "attn_drop.p"),
-        "drop_path_rate": _attribute(source.blocks[-1], "drop_path.drop_prob"),
+        "drop_rate": find(source, "pos_drop.p") or 0.0,
+        "attn_drop_rate": find(attention, "attn_drop.p") or 0.0,
+        "drop_path_rate": float(find(source.blocks[-1], "drop_path.drop_prob") or 0.0),
     }
     dropouts = [part.p for name, part in module.named_modules() if name.endswith("input_drop") and hasattr(part, "p")]
     if any(dropouts):
@@ -80,12 +81,6 @@ def _own_behaviour(part: nn.Module) -> str | None:
     return None
 
 
-def _attribute(owner: Any, path: str) -> float:
-    for name in path.split("."):
-        owner = getattr(owner, name, None)
-    return float(owner or 0.0)
-
-
 def class_of(state: dict[str, Tensor]) -> Any:
     """The kind of model that an official state dict belongs to."""
     if "vits.0.cls_token" in state:
@@ -112,22 +107,19 @@ def infer_config(state: dict[str, Tensor], source: str) -> dict[str, Any]:
             )
     width, patch = state["cls_token"].shape[-1], state["patch_embed.proj.weight"].shape[-1]
     hidden = state["blocks.0.mlp.fc1.weight"].shape[0]
-    options: dict[str, Any] = {"memory_tokens": state["memory"].shape[1]} if "memory" in state else {}
-    options |= {"gated_pool": True} if "pool.query" in state else {}
-    return (
-        options
-        | {
-            "img_size": math.isqrt(state["pos_embed"].shape[1] - 1) * patch,
-            "patch_size": patch,
-            "in_chans": state[table].shape[axis],
-            "num_classes": classes,
-            "embed_dim": width,
-            "depth": len({key.split(".")[1] for key in state if key.startswith("blocks.")}),
-            "mlp_ratio": hidden / width if int(width * (hidden / width)) == hidden else (hidden + 0.5) / width,
-            "qkv_bias": "blocks.0.attn.qkv.bias" in state,
-        }
-        | ({} if kind is VisionTransformer else {"layout": layout})
-    )
+    config: dict[str, Any] = {
+        "img_size": math.isqrt(state["pos_embed"].shape[1] - 1) * patch,
+        "patch_size": patch,
+        "in_chans": state[table].shape[axis],
+        "num_classes": classes,
+        "embed_dim": width,
+        "depth": len({key.split(".")[1] for key in state if key.startswith("blocks.")}),
+        "mlp_ratio": hidden / width if int(width * (hidden / width)) == hidden else (hidden + 0.5) / width,
+        "qkv_bias": "blocks.0.attn.qkv.bias" in state,
+    }
+    config |= {"memory_tokens": state["memory"].shape[1]} if "memory" in state else {}
+    config |= {"gated_pool": True} if "pool.query" in state else {}
+    return config if kind is VisionTransformer else config | {"layout": layout}
 
 
 def from_state(stored: Any, path: Path, overrides: dict[str, Any]) -> Saveable:

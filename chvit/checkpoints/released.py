@@ -11,6 +11,7 @@ from chvit.checkpoints import official
 from chvit.errors import InputError
 from chvit.files import atomic_write
 from chvit.models.saving import Saveable
+from chvit.names import SO2SAT_BANDS
 
 log = logging.getLogger("chvit")
 
@@ -20,15 +21,15 @@ URL = "https://github.com/insitro/ChannelViT/releases/download/v1.0.0"
 _RGB = ("red", "green", "blue")
 _FLUORESCENCE = ("AGP", "DNA", "ER", "Mito", "RNA")
 _BRIGHTFIELD = ("HighZBF", "LowZBF", "Brightfield")
-_SENTINEL_1 = ("VH_real", "VH_imag", "VV_real", "VV_imag", "VH_lee", "VV_lee", "cov_real", "cov_imag")
-_SENTINEL_2 = ("B2", "B3", "B4", "B5", "B6", "B7", "B8", "B8a", "B11", "B12")
+_SO2SAT = SO2SAT_BANDS["sen1"] + SO2SAT_BANDS["sen2"]
+
 CHANNELS = {
     "imagenet_channelvit_small_p16_DINO": _RGB,
     "imagenet_channelvit_small_p16_with_hcs_supervised": _RGB,
     "cpjump_cellpaint_channelvit_small_p8_with_hcs_supervised": _FLUORESCENCE,
     "cpjump_cellpaint_bf_channelvit_small_p8_with_hcs_supervised": _FLUORESCENCE + _BRIGHTFIELD,
-    "so2sat_channelvit_small_p8_with_hcs_random_split_supervised": _SENTINEL_1 + _SENTINEL_2,
-    "so2sat_channelvit_small_p8_with_hcs_hard_split_supervised": _SENTINEL_1 + _SENTINEL_2,
+    "so2sat_channelvit_small_p8_with_hcs_random_split_supervised": _SO2SAT,
+    "so2sat_channelvit_small_p8_with_hcs_hard_split_supervised": _SO2SAT,
     "camelyon_channelvit_small_p8_with_hcs_supervised": _RGB,
 }
 # All hold a position table for 224 px. These were trained on smaller images, with that table resampled.

@@ -9,18 +9,7 @@ import typer
 
 from chvit.analysis import explain, probe
 from chvit.analysis.config import ExplainConfig, ProbeConfig
-from chvit.cli.options import (
-    AsJson,
-    ConfigFile,
-    Manifest,
-    Model,
-    Overwrite,
-    Resume,
-    RunOut,
-    TableOut,
-    given,
-    options_of,
-)
+from chvit.cli.options import AsJson, given, options_of
 from chvit.inference import embed, evaluate, measure, predict
 from chvit.inference.config import EmbedConfig, EvalConfig, MeasureConfig, PredictConfig
 from chvit.inference.outputs import MAP_SUFFIXES
@@ -28,6 +17,23 @@ from chvit.inference.processes import Team
 from chvit.options import Options
 from chvit.training import pretrain, train
 from chvit.training.config import PretrainConfig, TrainConfig
+
+Manifest = Annotated[
+    Path, typer.Argument(metavar="MANIFEST", help="A CSV, TSV or Parquet table of images, or a folder of classes.")
+]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, or anything that chvit.load takes.")]
+RunOut = Annotated[Path | None, typer.Option("--out", metavar="RUN", help="The folder of the run.")]
+TableOut = Annotated[
+    Path,
+    typer.Option("--out", metavar="FILE", help="A .parquet, .csv, .tsv or .h5ad file; for a map of `predict`, a .tif."),
+]
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="Options in YAML, JSON or TOML. Flags override them.")
+]
+Resume = Annotated[
+    bool | None, typer.Option("--resume", help="Continue the run in --out, or start it if there is none.")
+]
+Overwrite = Annotated[bool | None, typer.Option("--overwrite", help="Replace the run in --out.")]
 
 
 def _run_command(function: Callable[..., Any], kind: type[Options], description: str) -> Callable[..., None]:

@@ -6,7 +6,6 @@ import logging
 import sys
 from collections.abc import Callable
 from dataclasses import fields
-from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -15,24 +14,7 @@ from chvit.devices import is_first_process
 from chvit.options import Options, base_type, flag
 
 Command = TypeVar("Command", bound=Callable[..., None])
-
-Manifest = Annotated[
-    Path, typer.Argument(metavar="MANIFEST", help="A CSV, TSV or Parquet table of images, or a folder of classes.")
-]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, or anything that chvit.load takes.")]
-RunOut = Annotated[Path | None, typer.Option("--out", metavar="RUN", help="The folder of the run.")]
-TableOut = Annotated[
-    Path,
-    typer.Option("--out", metavar="FILE", help="A .parquet, .csv, .tsv or .h5ad file; for a map of `predict`, a .tif."),
-]
-ConfigFile = Annotated[
-    Path | None, typer.Option("--config", metavar="FILE", help="Options in YAML, JSON or TOML. Flags override them.")
-]
-Resume = Annotated[
-    bool | None, typer.Option("--resume", help="Continue the run in --out, or start it if there is none.")
-]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Overwrite = Annotated[bool | None, typer.Option("--overwrite", help="Replace the run in --out.")]
 
 
 def options_of(kind: type[Options]) -> Callable[[Command], Command]:

@@ -74,6 +74,7 @@ class Batch:
     For a step of one form, planes of one kind are padded to `capacity`.
     """
 
+    share = 1.0
     drawn: Drawn | None = None  # where it holds more planes than those
     table: Tensor | None = None  # [B * C, 4], where each image has the pixel statistics of its plate
 
@@ -83,11 +84,10 @@ class Batch:
         channels: int,
         targets: Tensor | None = None,
         seeds: np.ndarray | None = None,
-        share: float = 1.0,
         allocate: Callable[[int], Tensor] = fresh_memory,
         capacity: int = 0,
     ) -> None:
-        self.targets, self.share, self.capacity = targets, share, capacity
+        self.targets, self.capacity = targets, capacity
         self.seeds = np.zeros(len(windows), np.uint64) if seeds is None else seeds
         alike = defaultdict(list)
         for image, window in enumerate(windows):

@@ -28,18 +28,14 @@ class Earlier(NamedTuple):
 
 
 def choose_splits(
-    rows: LabelledRows,
-    config: SplitConfig,
-    side: int | None,
-    scene: Sequence[int] | None,
-    region: int | None = None,
-    earlier: Earlier | None = None,
+    rows: LabelledRows, config: SplitConfig, side: int | None, scene: Sequence[int] | None, earlier: Earlier | None
 ) -> int | None:
     """Set `rows.splits`. Returns the side of the regions that were held out, or 0.
 
     `side` is that of the crops, and `scene` the size of the one image that all rows are points or the mask of, if there
     is one. Rows that a model has met in an `earlier` run keep their side.
     """
+    region = getattr(config, "region", None)  # `probe` has no such option.
     if earlier is None or (earlier.splits == NEW).all():
         return _split_afresh(rows, config, side, scene, region)
     if earlier.regions and rows.masks and len(rows) == 1:

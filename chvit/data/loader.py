@@ -68,7 +68,6 @@ def make_batch(
     framing: Framing,
     keep: np.ndarray | None = None,
     seeds: np.ndarray | None = None,
-    share: float = 1.0,
     allocate: Callable[[int], Tensor] = fresh_memory,
     corners: Sequence[tuple[int, int]] | None = None,
     capacity: int = 0,
@@ -87,7 +86,7 @@ def make_batch(
         targets = torch.from_numpy(images.values[rows]).float()
     elif images.labels is not None:
         targets = torch.from_numpy(images.labels[rows]).long()
-    batch = Batch(windows, len(images.channels), targets, seeds, share, allocate, capacity)
+    batch = Batch(windows, len(images.channels), targets, seeds, allocate, capacity)
     if images.tables is not None and images.plates is not None:
         batch.table = torch.from_numpy(images.tables[images.plates[rows]]).flatten(0, 1)
     return batch
@@ -161,10 +160,10 @@ class TrainingBatches:
         keep = sample(self.images.available(rows), None if self.reads_undrawn else self.hcs)
         drawn = sample(keep, self.hcs) if self.reads_undrawn else keep
         mine = deal(drawn.sum(1), self.world_size * self.accumulate)[part * self.world_size + self.rank]
-        share = len(mine) / len(rows)
         rows, keep, drawn, seeds = rows[mine], keep[mine], drawn[mine], seeds[mine]
         capacity = self.capacity(len(rows), int(keep.sum()), not self.reads_undrawn)
-        batch = make_batch(self.images, rows, self.framing, keep, seeds, share, self.allocate, capacity=capacity)
+        batch = make_batch(self.images, rows, self.framing, keep, seeds, self.allocate, capacity=capacity)
+        batch.share = len(mine) / self.batch_size
         if self.reads_undrawn:
             batch.drawn = Drawn(torch.from_numpy(drawn), self.capacity(len(rows), int(drawn.sum())))
         return batch

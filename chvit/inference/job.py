@@ -11,7 +11,6 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,7 @@ from chvit.inference.pieces import FORMAT_VERSION, Pieces, PieceWriter, Results,
 from chvit.inference.processes import Team
 from chvit.inference.reader import Item
 from chvit.inference.runner import Runner
-from chvit.runs.folder import lock_alone
+from chvit.runs.folder import fixed_options, lock_alone
 from chvit.runs.receipt import Receipt
 
 log = logging.getLogger("chvit")
@@ -193,22 +192,11 @@ class Job:
 def _key(runner: Runner) -> str:
     """A hash of all that a row's result depends on, besides the row itself."""
     model, config = runner.model, runner.config
-    options = [
-        (spec.name, getattr(config, spec.name)) for spec in fields(config) if not {"free", "path"} & {*spec.metadata}
-    ]
     weights = [
         zlib.crc32(value.cpu().contiguous().view(-1).view(torch.uint8).numpy())
         for value in model.state_dict().values()  # type: ignore[arg-type]
     ]
     settings = model.backbone.config, model.channel_names, model.class_names, model.reading.stored(), runner.framing
-    precision = autocast_dtype(config.precision, runner.device)
-    parts = (
-        FORMAT_VERSION,
-        options,
-        weights,
-        settings,
-        precision,
-        runner.normalisation.identity(),
-        runner.manifest.columns,
-    )
+    options = fixed_options(config), autocast_dtype(config.precision, runner.device), runner.normalisation.identity()
+    parts = FORMAT_VERSION, options, weights, settings, runner.manifest.columns
     return hashlib.blake2b(repr(parts).encode(errors="replace"), digest_size=8).hexdigest()

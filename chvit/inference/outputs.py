@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from chvit.data.tables.manifest import Manifest, Row, Skip
-from chvit.data.tables.writers import check_table_path, table_writer
+from chvit.data.tables.writers import WRITERS, check_table_path
 from chvit.errors import InputError
 from chvit.inference import maps
 from chvit.inference.config import EmbedConfig, PredictConfig
@@ -208,7 +208,7 @@ def _table(manifest: Manifest, added: Sequence[str], features: Sequence[str]) ->
     types += ["int64", "float64", "float64"][: len(manifest.added_columns)]
 
     def finish(path: Path, results: Iterator[Results]) -> None:
-        with table_writer(path, texts, features, types) as write:
+        with WRITERS[path.suffix.lower()](path, texts, features, types) as write:
             for own in results:
                 write(own.texts, own.values, own.numbers)
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +25,8 @@ from chvit.inference.config import EmbedConfig, InferenceConfig
 from chvit.inference.normalising import Normalisation
 from chvit.inference.reader import Chunk, Reader
 from chvit.models.layers.calls import Selection
-from chvit.models.layers.intake import evaluating, without_statistics
+from chvit.models.layers.intake import Normaliser
+from chvit.models.parts import changed, evaluating
 from chvit.options import refuse_unused
 from chvit.trained.inputs import Framing
 from chvit.trained.loading import load
@@ -134,7 +135,8 @@ class Runner:
         self.model.to(self.device)
         try:
             on_device = torch.cuda.device(self.device if self.device.type == "cuda" else -1)
-            normalised_here = without_statistics(self.model) if self.normalisation.took_over else nullcontext()
+            holders = [part for part in self.model.modules() if isinstance(part, Normaliser)]
+            normalised_here = changed(holders, "applies_statistics", not self.normalisation.took_over)
             precision = autocast(self.config.precision, self.device)
             with evaluating(self.model), on_device, normalised_here, precision:
                 yield

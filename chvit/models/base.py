@@ -9,8 +9,8 @@ from torch import Tensor
 
 from chvit.errors import InputError
 from chvit.models.layers.calls import Call, ExtraTokens, Images, Parser, Selection, given_channels
-from chvit.models.layers.fusing import first_weight
 from chvit.models.layers.intake import Placement, Sampler, rescale
+from chvit.models.parts import first_weight
 from chvit.models.saving import Saveable
 from chvit_kernels.runtime import to_device
 

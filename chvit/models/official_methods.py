@@ -25,7 +25,6 @@ class OfficialMethods(Transformer):
     patch_embed: Any
     cls_token: nn.Parameter
     pos_embed: nn.Parameter
-    blocks: Encoder
     norm: nn.Module
 
     def embed_packed(self, call: Call) -> tuple[Tensor, Packed]:
@@ -113,9 +112,6 @@ class OfficialMethods(Transformer):
         if name == "blocks" and type(value) in (nn.ModuleList, nn.Sequential):
             value = Encoder(value)
         super().__setattr__(name, value)
-
-    def drop_path_rates(self) -> list[float]:
-        return self.blocks.drop_path_rates()
 
     def _alike(self, *by_channel: Tensor) -> bool:
         """Whether the pixel statistics and these weights [C, ...] are the same for every channel."""

@@ -38,6 +38,10 @@ class PixelStatistics:
         unbounded = [math.inf] * len(self.mean)
         return torch.tensor([self.mean, self.std, self.low or [-x for x in unbounded], self.high or unbounded]).T
 
+    def by_channel(self, names: Sequence[str]) -> dict[str, dict[str, float]]:
+        """As a file holds them."""
+        return {n: {key: own[i] for key in FIGURES if (own := getattr(self, key))} for i, n in enumerate(names)}
+
 
 def normalize(planes: Tensor, table: Tensor, per_image: bool = False) -> Tensor:
     """Float planes [..., H, W], by their rows [..., 4] of `PixelStatistics.table`. NaN, for no data, becomes 0."""

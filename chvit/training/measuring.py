@@ -1,6 +1,5 @@
 """What a run measures of its pixels: their statistics, in all or by plate, their brightness and their scale."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
@@ -12,7 +11,7 @@ from chvit.data.splits import TRAIN
 from chvit.data.tables.manifest import Manifest
 from chvit.data.windows import Window
 from chvit.errors import InputError
-from chvit.trained.inputs import FIGURES, Framing, PixelStatistics
+from chvit.trained.inputs import Framing, PixelStatistics
 from chvit.trained.reading import is_same_scale
 
 _ROWS_PER_PLATE, _ROWS_FOR_LEVELS = 512, 256
@@ -43,26 +42,13 @@ def of_training(images: ImageSet, framing: Framing, clip: float | None) -> Pixel
     return statistics.measure(*sample, images.channels, clip)
 
 
-def by_plate(images: ImageSet, framing: Framing, clip: float | None) -> np.ndarray:
-    """`ImageSet.tables`. Held-out rows count, as all rows of a new plate will."""
+def by_plate(images: ImageSet, framing: Framing, clip: float | None) -> dict[str, PixelStatistics]:
+    """Held-out rows count, as all rows of a new plate will."""
     assert images.plates is not None
     order = np.argsort(images.plates, kind="stable")
-    members = np.split(order, np.cumsum(np.bincount(images.plates))[:-1])
-    samples = (_sample(images, rows, framing, _ROWS_PER_PLATE) for rows in members)
-    return np.stack([statistics.measure(*sample, images.channels, clip).table().numpy() for sample in samples])
-
-
-def plates(images: ImageSet) -> dict[str, dict[str, dict[str, float]]] | None:
-    """`Reading.plates`."""
-    if images.tables is None:
-        return None
-    return {
-        plate: {
-            channel: {key: value for key, value in zip(FIGURES, row, strict=True) if math.isfinite(value)}
-            for channel, row in zip(images.channels, table, strict=True)
-        }
-        for plate, table in zip(images.plate_names, images.tables.tolist(), strict=True)
-    }
+    members = zip(images.plate_names, np.split(order, np.cumsum(np.bincount(images.plates))[:-1]), strict=True)
+    samples = ((plate, _sample(images, rows, framing, _ROWS_PER_PLATE)) for plate, rows in members)
+    return {plate: statistics.measure(*sample, images.channels, clip) for plate, sample in samples}
 
 
 def pixel_size(images: ImageSet) -> float | None:

@@ -1,10 +1,13 @@
 """`GraphedStep` with real captures: those that succeed, and one that the loss spoils."""
 
+import weakref
+
 import pytest
 import torch
 
 import chvit
 from chvit_kernels.graphs import replay_of
+from chvit_kernels.runtime import remembered
 from tests import null_gpu
 from tests.gpu_path.steps import assert_replayed
 
@@ -34,6 +37,28 @@ def test_a_step_is_captured_again_after_a_short_batch():
     take_steps(step, 1, images=5)
     assert not step.captured
     assert_replayed(take_steps(step, 4)[-2:])
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_step_that_normalises_raw_pixels_is_captured(compile):
+    with torch.device("cuda"):
+        model = chvit.channelvit_small(in_chans=3, depth=1, pixel_mean=[1, 2, 3], pixel_std=[4, 5, 6])
+    step, counted = chvit.GraphedStep(model, torch.mean, chvit.adamw(model), compile=compile), []
+    for _ in range(WARM_UP + 3):
+        step(torch.empty(4, 3, 96, 96, dtype=torch.uint16, device="cuda"))
+        counted.append(null_gpu.counts())
+    assert step.compiled == compile
+    assert_replayed(counted[-2:])
+
+
+def test_a_constant_that_a_graph_reads_outlives_later_ones():
+    constant = remembered(lambda size: torch.empty(size, device="cuda"))
+    read = weakref.ref(constant(1))
+    replay_of(lambda: constant(1) + 1, torch.device("cuda", 0))
+    unread = weakref.ref(constant(2))
+    for size in range(3, 100):
+        constant(size)
+    assert read() is not None and unread() is None
 
 
 def reserved_after_a_batch():

@@ -256,6 +256,7 @@ def test_a_model_with_its_own_statistics_gets_no_data_as_the_mean(tmp_path, fact
 
 def test_the_table_is_read_as_often_for_many_plates_as_for_two(screen, monkeypatch):
     passes, rows = [], readers._TextTable.rows
+    monkeypatch.setattr("chvit.inference.normalising._BYTES_HELD", 100)  # The sample goes to disk.
     monkeypatch.setattr(readers._TextTable, "rows", lambda table: passes.append(table) or rows(table))
 
     def passes_for(plates):

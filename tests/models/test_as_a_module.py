@@ -197,3 +197,15 @@ def test_layer_scale_and_layers_with_no_bias_stay_fused(recomputing):
     expected = by_hand(hooked, X[0], torch.arange(4))[0][None]
     close((features, gradients(model, features)), (expected, gradients(hooked, expected)))
     assert ran.keys() >= {"patch_embed", "mlp", "linear_add_layer_norm"}
+
+
+@pytest.mark.parametrize("factory", [chvit.channelvit_tiny, chvit.vit_tiny])
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.slow_except(factory=chvit.channelvit_tiny, dynamic=None)
+def test_compiled_models_each_keep_their_own_statistics(factory, dynamic):
+    torch._dynamo.reset()
+    raw = torch.randint(1000, (3, 2, 16, 16)).to(torch.uint16)
+    for mean in 100.5, 300.5, 700.5:
+        model = factory(**RAW | {"pixel_mean": [mean, 2 * mean]}).eval()
+        compiled = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+        torch.testing.assert_close(compiled(raw), model(raw))

@@ -81,7 +81,9 @@ def test_defaults_of_the_factories_and_of_the_class():
     assert (plain.norm.eps, plain.blocks[0].attn.qkv.bias.shape, plain.hcs) == (1e-6, (96,), None)
     options = {}, {"enable_sample": False}, {"hcs": None}, {"hcs": "sample"}
     assert [chvit.hcs_channelvit_tiny(**SMALL, **k).hcs for k in options] == ["batch", None, None, "sample"]
-    rates = [block.drop_path_rate for block in chvit.channelvit_tiny(**SMALL | {"depth": 3}, drop_path_rate=0.2).blocks]
+    rates = [
+        block.drop_path.drop_prob for block in chvit.channelvit_tiny(**SMALL | {"depth": 3}, drop_path_rate=0.2).blocks
+    ]
     assert rates == [0, 0.1, 0.2]
     assert plain.blocks[0].mlp.fc1.weight.std().item() == pytest.approx(0.02, rel=0.05)
     assert chvit.channelvit_tiny(**SMALL, num_classes=5)(X.float()).shape == (3, 32)

@@ -58,10 +58,12 @@ def test_torch_func_with_sampling_and_a_mask():
     close(got, torch.autograd.grad(model(x, mask=MASK)[:, 0].sum(), x)[0])
 
 
-def test_onnxruntime_gives_the_features_for_other_masks_and_batch_sizes(tmp_path):
+@pytest.mark.parametrize("statistics", [{}, {"pixel_mean": [*range(6)], "pixel_std": [*range(1, 7)]}])
+@pytest.mark.slow_except(statistics={})
+def test_onnxruntime_gives_the_features_for_other_masks_and_batch_sizes(tmp_path, statistics):
     import onnxruntime
 
-    model, x = golden_model(dtype=torch.float32), torch.randn(5, 6, 32, 32)
+    model, x = golden_model(dtype=torch.float32, **statistics), torch.randn(5, 6, 32, 32)
     batch = {0: torch.export.Dim.DYNAMIC}
     with use_backend("reference"):
         torch.onnx.export(

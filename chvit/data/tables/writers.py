@@ -5,7 +5,7 @@ import io
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ _SIGNED_NUMBER = re.compile(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _ROW_GROUP_BYTES = 16 << 20
 _ROW_GROUP_ROWS = 8192
 
+# Takes rows of text, float32 [rows, numbers], and the manifest row that each comes from.
 WriteRows = Callable[[Sequence[Sequence[str]], np.ndarray, Sequence[int]], None]
 
 
@@ -34,23 +35,12 @@ def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
 
 
 def check_table_path(path: Path) -> None:
-    if path.suffix.lower() not in (".parquet", ".csv", ".tsv", ".h5ad") or path.is_dir():
+    if path.suffix.lower() not in WRITERS or path.is_dir():
         raise InputError(
             f"--out is {path}; it must name a file that ends in .parquet, .csv, .tsv or .h5ad; a map, in .tif"
         )
     if path.suffix.lower() == ".h5ad":
         require("anndata", "anndata")
-
-
-def table_writer(
-    path: Path, text_columns: Sequence[str], number_columns: Sequence[str], types: Sequence[Any]
-) -> AbstractContextManager[WriteRows]:
-    """Gives `write(text rows, float32 [rows, numbers], the manifest row that each comes from)`.
-
-    `types` are the Arrow types that text columns once had, or their names.
-    """
-    kind = {".parquet": _parquet, ".h5ad": _anndata}.get(path.suffix.lower(), _text)
-    return kind(path, text_columns, number_columns, types)
 
 
 @contextmanager
@@ -174,3 +164,7 @@ def _anndata(
                 write_element(file["obs"], name, values)
                 names.append(name)
         file["obs"].attrs["column-order"] = names
+
+
+# By the file's suffix. `types` are the Arrow types that text columns once had, or their names.
+WRITERS = {".parquet": _parquet, ".csv": _text, ".tsv": _text, ".h5ad": _anndata}

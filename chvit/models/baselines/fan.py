@@ -99,9 +99,6 @@ class FAN(Transformer):
         self.norm = settings.norm_layer(self.embed_dim)
         self.head = settings.head()
 
-    def drop_path_rates(self) -> list[float]:
-        return self.blocks.drop_path_rates()
-
     def forward(
         self, x: Images, extra_tokens: ExtraTokens = None, *, drop_path: Tensor | None = None, **selection: Any
     ) -> Tensor:

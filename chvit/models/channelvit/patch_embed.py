@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from chvit.errors import InputError
 from chvit.models.layers.calls import ExtraTokens, Parser
-from chvit.models.layers.fusing import first_weight, is_plain
-from chvit.models.layers.intake import Normaliser, Sampler
+from chvit.models.layers.fusing import is_plain
+from chvit.models.layers.intake import Normaliser, Sampler, checked_statistics
 from chvit.models.layers.plan import Plan, Planner
+from chvit.models.parts import first_weight
 from chvit.models.transformer import Settings
 from chvit_kernels import patch_embed
 from chvit_kernels.patch_embed.layout import Planes
@@ -47,7 +48,7 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
         else:
             self.channel_embed = nn.Parameter(torch.empty(1, embed_dim, in_chans, 1, 1))
         nn.init.trunc_normal_(self.channel_embed.weight if layout == "hcs" else self.channel_embed, std=0.02)
-        self._set_statistics(settings.pixel_mean, settings.pixel_std, in_chans)
+        self.statistics = checked_statistics(settings.pixel_mean, settings.pixel_std, in_chans)
 
     def embeddings(self) -> Tensor:
         """The channel embeddings as [C, D], whatever the layout."""

@@ -12,8 +12,8 @@ from chvit.models.hierarchical.cnn import (
     PATCH,
     CnnModel,
     ImageSize,
+    Stages,
     check_images,
-    default_zoom,
     height_and_width,
 )
 from chvit.models.hierarchical.patches import PatchAttention
@@ -33,9 +33,11 @@ class CnnClassifier(CnnModel):
 
     def __init__(self, keywords: dict[str, Any]) -> None:
         super().__init__(keywords)
-        zoom = default_zoom(keywords["img_size"]) if self._keywords["zoom"] is None else self._keywords["zoom"]
-        self.grid = tuple(side * zoom // PATCH for side in height_and_width(keywords["img_size"]))
-        self.backbone = self._stages(keywords["pretrained"], zoom)
+        sides, zoom = height_and_width(keywords["img_size"]), self._keywords["zoom"]
+        if zoom is None:  # A 32 px image would be a single patch. Enlarged four times, each pixel is a cell.
+            zoom = 4 if max(sides) == PATCH else 1
+        self.backbone = Stages(self._keywords, keywords["pretrained"], zoom)
+        self.grid = tuple(side * zoom // PATCH for side in sides)
 
     def add_head(self, num_features: int, num_classes: int) -> None:
         if num_classes < 0:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from chvit.errors import InputError, require
 from chvit.models.base import Backbone
-from chvit.models.layers.intake import evaluating
+from chvit.models.parts import evaluating
 
 STRIDES = (4, 8, 16, 32)
 PATCH = STRIDES[-1]
@@ -49,28 +49,16 @@ def _check_sides(height: int, width: int) -> None:
         )
 
 
-def default_zoom(img_size: ImageSize) -> int:
-    """A 32 px image would be a single patch. Enlarged four times, it is 4 x 4 patches, and each pixel a cell."""
-    return 4 if max(height_and_width(img_size)) == PATCH else 1
-
-
 class Stages(nn.Module):
     """Images [B, C, H, W] -> four feature maps, finest first, of `channels` channels.
 
-    `cnn` is a timm name, built with `options`; or a module that returns a list of feature maps with those four among
-    them. Images are enlarged `zoom` times first. A frozen CNN keeps its weights and its BatchNorm statistics.
+    Of a model's `keywords`, `backbone` is a timm name, or a module that returns a list of feature maps with those four
+    among them. Images are enlarged `zoom` times first. A frozen CNN keeps its weights and its BatchNorm statistics.
     """
 
-    def __init__(
-        self,
-        cnn: str | nn.Module,
-        in_chans: int,
-        pretrained: bool = False,
-        frozen: bool = False,
-        zoom: int = 1,
-        options: dict[str, Any] | None = None,
-    ) -> None:
+    def __init__(self, keywords: dict[str, Any], pretrained: bool, zoom: int = 1) -> None:
         super().__init__()
+        cnn, in_chans, frozen, options = (keywords[name] for name in ("backbone", "in_chans", *CNN))
         if not isinstance(zoom, int) or zoom < 1:
             raise InputError(f"zoom is {zoom!r}; it needs to be a whole number, 1 or more")
         if isinstance(cnn, str):
@@ -136,10 +124,6 @@ class CnnModel(Backbone):
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {name!r}")
         # A saved file has its own weights, so loading downloads none.
         self._record(self.takes | keywords | keywords["shared"] | {"pretrained": False}, "shared")
-
-    def _stages(self, pretrained: bool, zoom: int = 1) -> Stages:
-        backbone, frozen, options = (self._keywords[name] for name in ("backbone", *CNN))
-        return Stages(backbone, self.in_chans, pretrained, frozen, zoom=zoom, options=options)
 
     def _block_options(self) -> dict[str, Any]:
         """The keywords of `Encoder.build`."""

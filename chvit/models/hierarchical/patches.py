@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from chvit.errors import InputError
 from chvit.models.layers.attention import Attention, call_attention
 from chvit.models.layers.encoder import Encoder
-from chvit.models.layers.fusing import first_weight
 from chvit.models.layers.sequences import Sequences, pack
+from chvit.models.parts import first_weight
 
 
 class BareAttention(nn.ModuleList):

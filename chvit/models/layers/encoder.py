@@ -12,9 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from chvit.errors import InputError
 from chvit.models.layers.block import Block, Mlp, NextNorm, draw_drop_path
-from chvit.models.layers.fusing import add_norm, first_weight, fusable, is_plain
+from chvit.models.layers.fusing import add_norm, fusable, is_plain
 from chvit.models.layers.plain_run import plain_run
 from chvit.models.layers.sequences import Packed, Sequences
+from chvit.models.parts import first_weight
 from chvit_kernels import blocks as kernels
 from chvit_kernels import use_backend
 from chvit_kernels.backends import current_backend

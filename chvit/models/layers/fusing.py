@@ -1,37 +1,17 @@
 """When a kernel may stand in for a layer, and when the layer itself has to be called."""
 
-from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as registry
 
+from chvit.models.parts import first_weight
 from chvit_kernels import add_layer_norm, linear
-from chvit_kernels.runtime import autocast_dtype, is_traced
+from chvit_kernels.runtime import autocast_dtype
 
 Module = TypeVar("Module", bound=nn.Module)
-Result = TypeVar("Result")
 Layer = tuple[Tensor, Tensor | None]  # a weight and a bias
-
-
-def remembered(make: Callable[..., Result]) -> Callable[..., Result]:
-    """Make each of a function's constant tensors once, fit for training too. Traced and fake ones are never kept."""
-    kept = lru_cache(maxsize=64)(torch.inference_mode(False)(make))
-    return lambda *key: (make if is_traced() or type(torch.empty(0)) is not Tensor else kept)(*key)
-
-
-def first_weight(module: nn.Module, otherwise: Tensor | None = None) -> Tensor:
-    """A weight that shows the module's dtype and device. A replica of `nn.DataParallel` lists no parameters."""
-    weight: Tensor | None = next(iter(module._parameters.values()), None)  # quicker, where it has one of its own
-    if weight is None:
-        weight = next(module.parameters(), None)
-    if weight is None:
-        copies = [each for part in module.modules() for each in getattr(part, "_former_parameters", {}).values()]
-        weight = copies[0] if copies else otherwise
-    assert weight is not None
-    return weight
 
 
 def add_norm(norm: nn.Module, branch: Tensor | None, stream: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -1,17 +1,17 @@
 """What happens to channels on their way into a model: sampling, normalisation, and a place in a dense batch."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from chvit.errors import InputError
 from chvit.models.layers.calls import Selection
-from chvit.models.layers.fusing import first_weight
 from chvit_kernels.patch_embed.op import RAW_DTYPES
-from chvit_kernels.runtime import to_device
+from chvit_kernels.runtime import remembered, to_device
+
+Statistics = tuple[tuple[float, ...], ...]  # the means, then the standard deviations
 
 
 class Sampler(nn.Module):
@@ -38,30 +38,13 @@ class Sampler(nn.Module):
 class Normaliser(nn.Module):
     """A module that may hold a mean and a standard deviation per channel, for raw pixels."""
 
-    statistics_bits: Tensor | None
-
-    def _set_statistics(self, mean: Sequence[float] | None, std: Sequence[float] | None, channels: int) -> None:
-        self.statistics = _statistics(mean, std, channels)
-        self.register_buffer("statistics_bits", None if self.statistics is None else self._bits(), persistent=False)
-        self.register_load_state_dict_post_hook(_follow_the_weights)
-
-    def _bits(self, device: torch.device | None = None) -> Tensor:
-        """Of float32, which `model.half()` would round if they were stored as floats."""
-        return torch.tensor(self.statistics, dtype=torch.float32, device=device).view(torch.int32)
-
-    def _apply(self, *arguments: Any, **keywords: Any) -> Self:
-        """No state dict holds the statistics, so they are made again after whatever may spoil them, as `to_empty`."""
-        before = self.statistics_bits
-        super()._apply(*arguments, **keywords)
-        if isinstance(after := self.statistics_bits, Tensor) and after is not before:
-            self.statistics_bits = self._bits(after.device)
-        return self
+    statistics: Statistics | None
+    applies_statistics = True  # The commands turn this off while they normalise the pixels themselves.
 
     def normalisation(self, images: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
-        """The mean and std per channel id, if the model has them."""
-        if isinstance(self.statistics_bits, Tensor):
-            mean, std = self.statistics_bits.view(torch.float32)
-            return mean, std
+        """The mean and std per channel id, if the model has them. They are no buffer, which `half()` would round."""
+        if self.statistics is not None and self.applies_statistics:
+            return _on_device(self.statistics, images.device)
         if images.dtype in RAW_DTYPES:
             raise InputError(
                 f"x is {images.dtype}; it needs normalised floating-point pixels, "
@@ -70,39 +53,12 @@ class Normaliser(nn.Module):
         return None, None
 
 
-def _follow_the_weights(module: Normaliser, _: Any) -> None:
-    """`load_state_dict(assign=True)` moves the weights, and no buffer that it does not hold."""
-    if isinstance(bits := module.statistics_bits, Tensor) and bits.device != first_weight(module).device:
-        module.statistics_bits = module._bits(first_weight(module).device)
+@remembered
+def _on_device(statistics: Statistics, device: torch.device) -> Any:
+    return torch.tensor(statistics, dtype=torch.float32, device=device).unbind()
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Meanwhile it is in eval mode and keeps no graph. Afterwards each part has the mode that it had."""
-    modes = {part: part.training for part in model.modules()}
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        for part, training in modes.items():
-            part.training = training
-
-
-@contextmanager
-def without_statistics(model: nn.Module) -> Iterator[None]:
-    """Meanwhile the model takes pixels that have been normalised already."""
-    held = {part: part.statistics_bits for part in model.modules() if isinstance(part, Normaliser)}
-    try:
-        for part in held:
-            part.register_buffer("statistics_bits", None, persistent=False)
-        yield
-    finally:
-        for part, bits in held.items():
-            part.register_buffer("statistics_bits", bits, persistent=False)  # type: ignore[arg-type]
-
-
-def _statistics(mean: Sequence[float] | None, std: Sequence[float] | None, channels: int) -> list[list[float]] | None:
+def checked_statistics(mean: Sequence[float] | None, std: Sequence[float] | None, channels: int) -> Statistics | None:
     if mean is None and std is None:
         return None
     values = []
@@ -116,8 +72,8 @@ def _statistics(mean: Sequence[float] | None, std: Sequence[float] | None, chann
         ):
             kind = "positive" if name == "pixel_std" else "finite"
             raise InputError(f"{name} is {given}; it needs {channels} {kind} numbers, one for each of in_chans")
-        values.append(row.tolist())
-    return values
+        values.append(tuple(row.tolist()))
+    return tuple(values)
 
 
 class Placement(NamedTuple):

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from chvit.errors import InputError
 from chvit.models.layers.calls import Selection
-from chvit.models.layers.fusing import remembered
 from chvit.models.layers.sequences import Axial, Isolated, Packed, pack
 from chvit_kernels.backends import current_backend
 from chvit_kernels.patch_embed import layout
-from chvit_kernels.runtime import capturing, debugging, is_traced, to_device
+from chvit_kernels.runtime import capturing, debugging, is_traced, remembered, to_device
 
 
 class Plan(NamedTuple):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from chvit.errors import InputError
-from chvit.models.layers.fusing import remembered
+from chvit_kernels.runtime import remembered
 
 
 def resample(
