@@ -22,7 +22,7 @@ def draw_maps(
     One colour scale serves all planes of a map, so that channels can be compared.
     """
     across, bands, kinds = min(len(names), _PLANES_PER_LINE), math.ceil(len(names) / _PLANES_PER_LINE), 1 + len(maps)
-    width, height = max(5.2, 1.2 + 1.6 * across), 0.5 + 1.8 * bands * kinds
+    width, height = max(5.2, 1.2 + 1.6 * across, min(40, 0.1 * len(title))), 0.5 + 1.8 * bands * kinds
     with picture(path, width, height, None) as figure:
         figure.subplots_adjust(0.4 / width, 0.1 / height, 1 - 0.8 / width, 1 - 0.65 / height, 0.05, 0.2)
         grid = figure.add_gridspec(bands * kinds, across)

@@ -12,6 +12,7 @@ from chvit.errors import require
 from chvit.files import atomic_write
 
 History = Sequence[dict[str, float]]
+Names = Sequence[str] | None
 
 
 @contextmanager
@@ -22,9 +23,11 @@ def picture(path: Path, width: float, height: float, layout: str | None = "const
         figure.savefig(draft, dpi=100)
 
 
-def draw_matrix(axes: Any, values: np.ndarray, rows: Sequence[str], columns: Sequence[str], **style: Any) -> Any:
-    axes.set_xticks(range(len(columns)), columns, rotation=90, fontsize=8)
-    axes.set_yticks(range(len(rows)), rows, fontsize=8)
+def draw_matrix(axes: Any, values: np.ndarray, rows: Names, columns: Names, **style: Any) -> Any:
+    """Without names, the axes are numbered."""
+    if rows and columns:
+        axes.set_xticks(range(len(columns)), columns, rotation=90, fontsize=8)
+        axes.set_yticks(range(len(rows)), rows, fontsize=8)
     return axes.imshow(values, interpolation="nearest", **style)
 
 
@@ -72,7 +75,7 @@ def plot_confusion(path: Path, counts: np.ndarray, names: list[str]) -> None:
     side, shares = min(14.0, 3.5 + 0.35 * len(names)), counts / np.maximum(counts.sum(1, keepdims=True), 1)
     with picture(path, side + 1, side) as figure:
         axes = figure.subplots(subplot_kw={"xlabel": "predicted", "ylabel": "true"})
-        ticks = [name[:30] for name in names] if len(names) <= 60 else []
+        ticks = [name[:30] for name in names] if len(names) <= 60 else None
         shown = draw_matrix(axes, shares, ticks, ticks, cmap="Blues", vmin=0, vmax=1)
         figure.colorbar(shown, label="share of the true class")
         for (i, j), count in np.ndenumerate(counts) if len(names) <= 20 else ():

@@ -11,6 +11,7 @@ from chvit.cli.app import app
 from chvit.models.baselines.vit import VisionTransformer
 from chvit.models.channelvit.model import ChannelVisionTransformer
 from chvit.runs import report
+from chvit.runs.report import plot_confusion
 from chvit.training import train
 from tests.data.plates import TINY, make_plate, read_table, write_table
 
@@ -137,3 +138,14 @@ def test_an_empty_plane_stays_dark_and_the_title_has_the_true_label(tmp_path, mo
 def test_a_label_that_is_no_valid_formula_is_drawn_as_text(tmp_path):
     figures.draw_table(tmp_path / "table.png", np.ones((1, 1)), [r"$\cost$"], [r"$\of$"])
     assert (tmp_path / "table.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_long_title_fits_and_many_classes_are_numbered(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda own, path, dpi: (drawn.append(own), path.touch()))
+    name = "DMSO control at 24 hours, no dye"
+    title = f"row 12, labelled {name}: predicted {name}, relevance for {name}"
+    figures.draw_maps(tmp_path / "row.png", title, np.zeros((1, 8, 8)), ["DNA"], {"attention": np.ones((1, 1, 1))}, 8)
+    assert drawn[0].texts[0].get_window_extent().width < drawn[0].bbox.width
+    plot_confusion(tmp_path / "confusion.png", np.eye(62, dtype=int), [f"class {i}" for i in range(62)])
+    assert {0, 30, 60} <= set(drawn[1].axes[0].get_xticks())

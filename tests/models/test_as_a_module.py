@@ -209,3 +209,11 @@ def test_compiled_models_each_keep_their_own_statistics(factory, dynamic):
         model = factory(**RAW | {"pixel_mean": [mean, 2 * mean]}).eval()
         compiled = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=dynamic)
         torch.testing.assert_close(compiled(raw), model(raw))
+
+
+@pytest.mark.parametrize("factory", [chvit.channelvit_tiny, chvit.vit_tiny])
+@pytest.mark.slow_except(factory=chvit.channelvit_tiny)
+def test_a_strict_export_loads_again(tmp_path, factory):
+    model, x = factory(**RAW).eval(), 500 * torch.rand(3, 2, 16, 16)
+    torch.export.save(torch.export.export(model, (x,), strict=True), tmp_path / "model.pt2")
+    close(torch.export.load(tmp_path / "model.pt2").module()(x), model(x))

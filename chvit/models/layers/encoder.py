@@ -58,8 +58,10 @@ class Carry(NamedTuple):
 
     def finish(self, norm: nn.Module) -> Tensor:
         """Under autocast the official model's last norm gives float32, so this one is not cast down."""
-        with torch.autocast(self.stream.device.type, enabled=False):
-            return add_norm(norm, self.branch.to(first_weight(norm, self.stream).dtype), self.stream, self.scale)[0]
+        branch, kind = self.branch.to(first_weight(norm, self.stream).dtype), self.stream.device.type
+        # Only where it is needed: a strict export with this region in it cannot be loaded again.
+        with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext():
+            return add_norm(norm, branch, self.stream, self.scale)[0]
 
 
 class Encoder(nn.ModuleList):
