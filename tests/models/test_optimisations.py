@@ -61,6 +61,13 @@ def test_checkpointing_recomputes_on_the_backend_of_the_forward_pass():
     close(*results, atol=0, rtol=0)
 
 
+def test_a_checkpointed_graph_that_was_retained_gives_its_gradients_again():
+    model = chvit.channelvit_tiny(**TINY, grad_checkpointing=True).to(DEVICE)
+    loss = model(torch.randn(1, 3, 8, 8, device=DEVICE))[:, 0].sum()
+    first, second = (torch.autograd.grad(loss, model.cls_token, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second)
+
+
 def saved_bytes(model, x):
     weights, storages = {p.untyped_storage().data_ptr() for p in model.parameters()}, {}
 

@@ -174,8 +174,7 @@ class Encoder(nn.ModuleList):
             if not recompute:
                 return block(stream, **rest)
             # The backward pass may run outside the caller's `use_backend`, and must recompute on the same backend.
-            contexts = contextlib.nullcontext(), use_backend(current_backend())
-            return checkpoint(block, stream, use_reentrant=False, context_fn=lambda: contexts, **rest)
+            return checkpoint(use_backend(current_backend())(block.__call__), stream, use_reentrant=False, **rest)
 
 
 def _room_to_compile(block: Any) -> contextlib.AbstractContextManager[Any]:
