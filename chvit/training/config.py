@@ -49,8 +49,8 @@ class RunConfig(SplitConfig):
         "Resize all of an image, or its largest square, or crop it. Default: pad; crop for masks.",
         choices=FITS,
     )
-    normalize: str = option(
-        "dataset", "Normalising", "image standardises each plane by its own mean and std.", choices=("dataset", "image")
+    normalize: str | None = option(
+        None, "Normalising", "image uses each plane's own mean and std. Default: dataset.", choices=("dataset", "image")
     )
     region: int | None = option(
         None, "Data", "Hold out squares of about this side of a lone scene; 0 for none. Default: by its size.", least=0

@@ -42,6 +42,17 @@ def test_a_run_that_starts_from_another_treats_pixels_alike(trained, tmp_path):
     assert read_table(tmp_path / "a/splits.csv") == read_table(run / "splits.csv")
 
 
+def test_a_copy_of_a_model_and_its_probe_pass_on_what_its_run_does(trained, tmp_path):
+    _, manifest, run = trained
+    probe(run, manifest, tmp_path / "probe", epochs=1, accelerator="cpu")
+    sources = {"a": shutil.copy(run / "model.safetensors", tmp_path / "copy.safetensors"), "b": tmp_path / "probe"}
+    for name, source in sources.items():
+        model = train(manifest, tmp_path / name, init=str(source), epochs=1, accelerator="cpu")
+        assert (model.reading.clip, model.statistics.per_image) == (1, True)
+    plain = train(manifest, tmp_path / "c", init=str(sources["a"]), normalize="dataset", clip=0, epochs=1).statistics
+    assert plain.low is None and not plain.per_image
+
+
 def test_eval_refuses_where_it_cannot_tell_the_training_rows(trained, tmp_path):
     table, manifest, run = trained
     run = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("splits.npz"))  # as format 2 has it

@@ -107,6 +107,14 @@ def test_the_changelogs_flags_repeat_a_run_of_format_1(expected):
     assert_same(outputs(model.eval()), expected("finished"))
 
 
+@pytest.mark.parametrize("release", ["format_1"])
+def test_a_run_that_starts_from_format_1_takes_its_clipping_and_reads_files_in_todays_way(expected):
+    config = Path("train/config.yaml")
+    config.write_text(config.read_text().replace("\nclip: null", "\nclip: 2.0"))
+    reading = train("plate.csv", "later", init="train", epochs=1, accelerator="cpu").reading
+    assert reading.clip == 2 and not reading.is_literal
+
+
 def paletted(stored):
     tifffile.imwrite(
         "a.tif",

@@ -312,3 +312,5 @@ def test_as_stored_is_remembered_by_a_model_its_probe_and_a_run_that_starts_from
     probe("scaled", manifest, "probed", as_stored=True, check_input=False, accelerator="cpu", epochs=1)
     later = train(manifest, "later", init="stored", epochs=1, accelerator="cpu")
     assert chvit.load("probed").reading.as_stored and later.statistics.mean == stored.statistics.mean
+    stored.save("copy.safetensors")
+    assert train(manifest, "of_copy", init="copy.safetensors", epochs=1, accelerator="cpu").reading.as_stored
