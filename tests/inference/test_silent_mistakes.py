@@ -53,6 +53,15 @@ def test_a_copy_of_a_model_and_its_probe_pass_on_what_its_run_does(trained, tmp_
     assert plain.low is None and not plain.per_image
 
 
+def test_a_runs_config_is_repeated_without_taking_more_from_its_init(trained, tmp_path):
+    _, manifest, run = trained
+    first = train(manifest, tmp_path / "a", init=str(run), clip=0, epochs=1, accelerator="cpu")
+    config = tmp_path / "a/config.yaml"
+    config.write_text(config.read_text().replace("\nclip: 0.0", "\nclip: null"))  # as format 2 wrote it from a copy
+    assert yaml.safe_load(config.read_text())["clip"] is None
+    assert train(manifest, tmp_path / "b", config=config).statistics == first.statistics
+
+
 def test_eval_refuses_where_it_cannot_tell_the_training_rows(trained, tmp_path):
     table, manifest, run = trained
     run = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("splits.npz"))  # as format 2 has it
