@@ -129,6 +129,17 @@ def test_twenty_steps_with_new_draws_compile_once(hcs, attention, compiler):
     assert len(seen) > 10
 
 
+def test_a_third_image_size_does_not_compile_again():
+    torch.compiler.reset()
+    model, counter = chvit.channelvit_tiny(**TINY).eval().to(DEVICE), CompileCounterWithBackend("eager")
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
+    with torch.no_grad():
+        for side in 12, 20, 28, 36:
+            x = torch.randn(2, 3, side, side + 4, device=DEVICE)
+            close(compiled(x), model(x))
+    assert counter.frame_count == 2
+
+
 @pytest.mark.slow_except(fullgraph=True)
 @pytest.mark.parametrize("fullgraph", [True, False])
 def test_compiling_with_drop_path_a_mask_and_names(fullgraph):

@@ -90,8 +90,5 @@ class VisionTransformer(TokenMethods):
         stored = height == width and rows * cols == table.shape[0] - 1
         if stored and not self.memory_tokens:
             return table
-        if self.resampling is not None:
-            grid = positions.as_its_source(table[1:], rows, cols, self.resampling)
-        else:
-            grid = table[1:] if stored else positions.resample(table[1:], rows, cols)
+        grid = table[1:] if stored else positions.resample(table[1:], rows, cols, self.resampling or "native")
         return torch.cat([self._extra_positions(table[:1]), grid])

@@ -1,11 +1,11 @@
 """The position table, resampled to an image's grid of patches as the official code does on a CPU.
 
 Bicubic resampling is two small matrix products. Done so, it is the same on every device and its gradient is
-deterministic, which that of `F.interpolate` on a GPU is not.
+deterministic, which that of `F.interpolate` on a GPU is not. That would also compile again for each image size.
 
 Where the grid keeps its size, PyTorch takes a short cut that ignores the scale factors. On a CPU only its backward pass
 does, so the official gradient passes straight through there, and ours does too. On a GPU its forward pass does as
-well, which `native=False` reproduces.
+well, which every way but "native" reproduces.
 """
 
 import math
@@ -17,24 +17,17 @@ from chvit.errors import InputError
 from chvit_kernels.runtime import remembered
 
 
-def resample(
-    table: Tensor, rows: int, cols: int, native: bool = True, extra: float = 0.1, antialias: bool = False
-) -> Tensor:
-    """[g * g, D] -> [rows * cols, D], with scale factors (rows + extra) / g and (cols + extra) / g."""
-    side = math.isqrt(table.shape[0])
+def resample(table: Tensor, rows: int, cols: int, way: str = "native") -> Tensor:
+    """[g * g, D] -> [rows * cols, D]. The way "size" resamples to the grid, and "antialias" does so with antialiasing.
+    "native" and "offset" take DINO's scale factors, which are for a tenth of a patch more."""
+    side, extra = math.isqrt(table.shape[0]), 0.1 if way in ("native", "offset") else 0.0
     same_size = rows == side and cols == side
-    if same_size and not native:
+    if same_size and way != "native":
         return table
-    down, across = (_taps(side, size, extra, antialias, table.device) for size in (rows, cols))
+    down, across = (_taps(side, size, extra, way == "antialias", table.device) for size in (rows, cols))
     grid = (down @ (table.detach() if same_size else table).to(down.dtype).reshape(side, -1)).unflatten(1, (side, -1))
     resampled = (across @ grid).flatten(0, 1).to(table.dtype)
     return resampled + (table - table.detach()) if same_size else resampled
-
-
-def as_its_source(table: Tensor, rows: int, cols: int, way: str) -> Tensor:
-    """For weights from another library. "size" is bicubic resampling to the grid, "antialias" the same with
-    antialiasing, and "offset" takes DINO's scale factors, which are for a tenth of a patch more."""
-    return resample(table, rows, cols, False, 0.1 if way == "offset" else 0.0, way == "antialias")
 
 
 def checked_way(way: str | None) -> str | None:
