@@ -31,10 +31,13 @@ class OfficialMethods(Transformer):
         """The tokens [T, D] of a planned call, and their sequences."""
         raise NotImplementedError
 
-    def encode_packed(self, tokens: Tensor, sequences: Packed, drop_path: Tensor | None = None) -> Tensor:
-        """Packed tokens -> each image's normed CLS token, [B, D]. With `gated_pool`, it is gated."""
-        (rows,) = self.blocks(tokens, sequences, self.norm, first_only=not self.gated_pool, drop_path=drop_path)
-        return self._read(rows, sequences) if self.gated_pool else sequences.by_image(rows)
+    def encode_packed(self, tokens: Tensor, sequences: Packed, drop_path: Tensor | None = None, n: int = 1) -> Tensor:
+        """Packed tokens -> each image's normed CLS tokens after the last `n` blocks, [B, n * D]. With `gated_pool`,
+        the last is gated."""
+        found = self.blocks(tokens, sequences, self.norm, n, first_only=not self.gated_pool, drop_path=drop_path)
+        if self.gated_pool:
+            found = [*map(sequences.first, found[:-1]), self.pool(found[-1], sequences, self.num_extra_tokens)]
+        return sequences.by_image(found[0] if n == 1 else torch.cat(found, 1))
 
     def _read(self, rows: Tensor, sequences: Packed) -> Tensor:
         """Each image's features, from the normed output [T, D] of the last block."""
@@ -53,14 +56,6 @@ class OfficialMethods(Transformer):
         given = {name: value for name, value in selection.items() if value is not None}
         tokens = self.prepare_tokens(x, *([] if extra_tokens is None else [extra_tokens]), **given)
         return pack(tokens) if isinstance(tokens, Tensor) else join([pack(one[None]) for one in tokens])
-
-    def last_cls_tokens(self, x: Images, blocks: int, **selection: Any) -> Tensor:
-        """The normed CLS tokens after the last `blocks` blocks, side by side and the last one last."""
-        tokens, sequences = self.packed_tokens(x, **selection)
-        found = self.blocks(tokens, sequences, self.norm, blocks, first_only=not self.gated_pool)
-        if self.gated_pool:
-            found = [*map(sequences.first, found[:-1]), self.pool(found[-1], sequences, self.num_extra_tokens)]
-        return sequences.by_image(torch.cat(found, 1))
 
     def prepare_tokens(self, x: Images, extra_tokens: ExtraTokens = None, **selection: Any) -> Any:
         """The input of the first block: [B, L, D], or a list of [L, D] where lengths differ."""

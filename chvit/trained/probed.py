@@ -19,6 +19,7 @@ class ProbedModel(TrainedModel):
 
     def __init__(self, backbone: Any, *arguments: Any, blocks: int = 1, readout: str = "cls", **keywords: Any) -> None:
         super().__init__(backbone, *arguments, **keywords)
+        self._record({"blocks": blocks, "readout": readout})
         self.blocks, self.readout, dim, classes = blocks, readout, backbone.num_features, len(self.class_names)
         # A CNN keeps its own classifier inside, and whoever fine-tunes one expects no weights in `head`.
         self._last_head = "head" if backbone.gives == "features" else "probe_head"
@@ -26,9 +27,6 @@ class ProbedModel(TrainedModel):
         head = ChannelsClassifier(channels, dim, classes) if readout in PER_CHANNEL else nn.Linear(dim, classes)
         self.add_module(self._last_head, head)
         self.earlier_head = nn.Linear((blocks - 1) * dim, classes, bias=False) if blocks > 1 else None
-
-    def _current(self) -> dict[str, Any]:
-        return super()._current() | {"blocks": self.blocks, "readout": self.readout}
 
     def block_features(
         self, x: Tensor, mask: Tensor | None = None, *, channels: Channels = None, plan: RunPlan | None = None
@@ -43,7 +41,7 @@ class ProbedModel(TrainedModel):
         keywords = self._for_backbone(x, mask, channels, plan)
         if self.blocks == 1:
             return self.backbone.forward_features(x, **keywords)
-        return self.backbone.last_cls_tokens(x, self.blocks, **keywords)
+        return self.backbone.encode_packed(*self.backbone.packed_tokens(x, **keywords), n=self.blocks)
 
     def _isolated(self, x: Tensor, mask: Tensor | None, channels: Channels) -> Tensor:
         ids, keep = self._ids(x, channels), self._combination(len(x), mask, channels).to(x.device)

@@ -102,11 +102,16 @@ def pixels_of(given: Inputs, at: Entries) -> Tensor:
     return torch.where(at.valid[:, None, None], pixels.to(given.weight.dtype), 0)
 
 
+def as_patches(planes: Tensor, size: int) -> Tensor:
+    """[K, H, W] -> [K, N, size * size]. Pixels past the last whole patch are dropped."""
+    rows, cols = planes.shape[1] // size, planes.shape[2] // size
+    planes = planes[:, : rows * size, : cols * size]
+    return planes.unflatten(2, (cols, size)).unflatten(1, (rows, size)).transpose(2, 3).flatten(3).flatten(1, 2)
+
+
 def patches_of(given: Inputs, at: Entries) -> Tensor:
     """The normalised patches of the kept planes: [K, V, P * P]."""
-    (rows, cols), size = given.grid if at.patch is None else (1, given.per_plane), given.weight.shape[1]
-    pixels = pixels_of(given, at)[:, : rows * size, : cols * size]
-    return pixels.unflatten(2, (cols, size)).unflatten(1, (rows, size)).transpose(2, 3).flatten(3).flatten(1, 2)
+    return as_patches(pixels_of(given, at), given.weight.shape[1])
 
 
 def pack(given: Inputs, at: Entries, projected: Tensor) -> Tensor:

@@ -75,7 +75,7 @@ def test_the_official_methods_give_an_entry_for_each_plane():
     model = build(attention="isolated", memory_tokens=1)
     for name in "prepare_tokens", "get_intermediate_layers", "get_last_selfattention":
         close(getattr(model, name)(X, mask=MASK), alone(joint(model), X, getattr(type(model), name)))
-    close(model.last_cls_tokens(X, 2, mask=MASK)[:, 16:], model(X, mask=MASK))
+    close(model.encode_packed(*model.packed_tokens(X, mask=MASK), n=2)[:, 16:], model(X, mask=MASK))
 
 
 def test_each_plane_is_explained_as_the_image_that_it_is():

@@ -130,7 +130,7 @@ def test_the_options_are_saved_and_follow_other_channels(factory, tmp_path):
     (last,) = model.get_intermediate_layers(X)
     close(last[:, 3:], model.forward_tokens(X).tokens.reshape(3, -1, 16))
     earlier = model.get_intermediate_layers(X, n=2)[0][:, 0]
-    close(model.last_cls_tokens(X, 2), torch.cat([earlier, model(X)], 1))
+    close(model.encode_packed(*model.packed_tokens(X), n=2), torch.cat([earlier, model(X)], 1))
 
 
 def test_the_options_leave_the_other_initial_weights_alone():

@@ -10,7 +10,7 @@ import chvit
 from chvit.errors import InputError
 from chvit.step import Step
 from chvit.training import pretrain, train
-from chvit.training.objectives.masked import as_patches
+from chvit_kernels.patch_embed.reference import as_patches
 from tests.data.plates import read_table
 from tests.training.test_fast_run import SMALL, Stop, assert_same, compiler, how, plate  # noqa: F401
 
@@ -56,7 +56,7 @@ def test_the_guess_depends_on_every_visible_patch_and_on_no_hidden_one(tmp_path,
     objective, inputs = first_step(monkeypatch, plate(tmp_path), **model)
     pixels = torch.randn(len(inputs.batch.pixels), 8, 8, requires_grad=True)
     encoded = objective.eval().model.backbone.forward_tokens(pixels[None], plan=inputs.plan.backbone)
-    guessed = objective.decoder(encoded, inputs.visible, inputs.decoder_plan, objective.is_axial)
+    guessed = objective.decoder(encoded, inputs.visible, inputs.decoder_plan, model is AXIAL)
     guessed[:3].square().sum().backward()  # the first image's planes
     used = as_patches(pixels.grad, 2).abs().sum(2) > 0
     assert torch.equal(used[:3], inputs.weights[:3] == 0) and not used[3:].any()

@@ -14,7 +14,7 @@ from chvit.models.parts import first_weight
 from chvit.models.transformer import Settings
 from chvit_kernels import patch_embed
 from chvit_kernels.patch_embed.layout import Planes
-from chvit_kernels.patch_embed.reference import embed_with
+from chvit_kernels.patch_embed.reference import as_patches, embed_with
 
 
 class PatchEmbedPerChannel(Sampler, Normaliser):
@@ -102,8 +102,7 @@ class PatchEmbedPerChannel(Sampler, Normaliser):
             return self.proj(pixels[:, None, None]).flatten(2).mT
         if type(self.proj) is not nn.Conv3d or self.proj.bias is None:
             raise InputError("an untied patch filter takes no adapter; train patch_embed.proj itself, or leave it out")
-        size = self.patch_size
-        patches = pixels.unfold(1, size, size).unfold(2, size, size).flatten(3).flatten(1, 2)
+        patches = as_patches(pixels, self.patch_size)
         return patches @ self.proj.weight.flatten(2).permute(1, 2, 0).index_select(0, ids) + self.proj.bias
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:

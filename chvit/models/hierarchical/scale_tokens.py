@@ -23,7 +23,7 @@ def paste(cells: Tensor, side: int, grid: Sequence[int]) -> Tensor:
     return cells.permute(0, 5, 1, 3, 2, 4).flatten(4, 5).flatten(2, 3)
 
 
-def _conv_bn_relu(inputs: int, outputs: int, size: int = 1, stride: int = 1) -> list[nn.Module]:
+def conv_bn_relu(inputs: int, outputs: int, size: int = 1, stride: int = 1) -> list[nn.Module]:
     return [nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
 
 
@@ -48,11 +48,11 @@ class ScaleTokenizer(nn.Module):
 
         widths = [min(width, dim) for width in channels[:3]]
         self.reductions = nn.ModuleList(
-            nn.Sequential(*_conv_bn_relu(inputs, width, 3, 2), nn.MaxPool2d(side // 2))
+            nn.Sequential(*conv_bn_relu(inputs, width, 3, 2), nn.MaxPool2d(side // 2))
             for inputs, width, side in zip(channels, widths, SIDES, strict=False)
         )
         self.reductions.append(nn.Identity())
-        self.fusion = nn.Sequential(*_conv_bn_relu(sum(widths) + channels[3], dim), *_conv_bn_relu(dim, dim))
+        self.fusion = nn.Sequential(*conv_bn_relu(sum(widths) + channels[3], dim), *conv_bn_relu(dim, dim))
         self.slot_embed = nn.Parameter(nn.init.trunc_normal_(torch.empty(1 + sum(self.counts), dim), std=0.02))
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:

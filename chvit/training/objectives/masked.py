@@ -19,6 +19,7 @@ from chvit.trained.model import RunPlan, TrainedModel
 from chvit.training.objectives.base import Objective, count_tokens, drop_path_factors
 from chvit.training.objectives.patches import draw_patches, patch_counts
 from chvit.training.objectives.supervised import Criterion, Supervised
+from chvit_kernels.patch_embed.reference import as_patches
 from chvit_kernels.runtime import to_device
 
 _FOURIER_WEIGHT = 0.01
@@ -37,11 +38,6 @@ class Inputs(NamedTuple):
     visible: Tensor
     weights: Tensor
     drop_path: Tensor | None
-
-
-def as_patches(planes: Tensor, size: int) -> Tensor:
-    """[K, S, S] -> [K, N, size * size]. Pixels past the last whole patch are dropped."""
-    return planes.unfold(1, size, size).unfold(2, size, size).flatten(3).flatten(1, 2)
 
 
 def _moments(patches: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,7 +69,6 @@ class Masked(Objective):
                 f"--reconstruct {hidden:g} hides none of a channel's {self.patches} patch(es), and no channel is "
                 "dropped; raise it, lower --patch-size, or pass --hcs balanced"
             )
-        self.is_axial = backbone.config.get("attention") == "axial"
         width = config.decoder_width or max(32, backbone.num_features // 64 * 32)
         self.decoder = Decoder(
             backbone.num_features, width, config.decoder_depth, len(model.channel_names), self.patches, self.size
@@ -112,7 +107,7 @@ class Masked(Objective):
         """The features [B, D]; the true patches [K, N, P * P]; and the decoder's, each normalised by itself."""
         pixels, plan = self.pipeline(inputs.batch)[0], inputs.plan.backbone
         encoded = self.model.backbone.forward_tokens(pixels, plan=plan, drop_path=inputs.drop_path)  # type: ignore
-        guessed = self.decoder(encoded, inputs.visible, inputs.decoder_plan, self.is_axial)
+        guessed = self.decoder(encoded, inputs.visible, inputs.decoder_plan, self.model.backbone.attention == "axial")
         return encoded.features, as_patches(pixels[0], self.size), guessed.float()
 
     def _loss(self, true: Tensor, guessed: Tensor, weights: Tensor) -> Tensor:
