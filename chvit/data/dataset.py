@@ -204,9 +204,6 @@ class ImageSet(LabelledRows):
         """bool [len(rows), C]: the channels that each row has."""
         return self._available[self._image[rows]]
 
-    def channel_counts(self, rows: np.ndarray) -> np.ndarray:
-        return np.diff(self._starts)[self._image[rows]]
-
     def window_sides(self, framing: Framing) -> set[int]:
         if self.centres is not None:
             return {framing.crop}

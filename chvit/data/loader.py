@@ -123,7 +123,7 @@ class TrainingBatches:
     @cached_property
     def _counts(self) -> tuple[float, float, int]:
         """The mean and standard deviation of the channels that a row has, and the most."""
-        counts = self.images.channel_counts(self.rows).clip(0, self.max_channels)
+        counts = self.images.available(self.rows).sum(1).clip(0, self.max_channels)
         return float(counts.mean()), float(counts.std()), int(counts.max())
 
     def capacity(self, images: int, planes: int, sampled: bool = True) -> int:

@@ -63,9 +63,11 @@ class Window(NamedTuple):
             pixels[outside] = 0
         return window
 
-    def has_data(self) -> np.ndarray:
-        """bool, for the part that lies on the image: where any plane has a pixel."""
-        return has_data([(channel, self.inside(plane), nodata) for channel, plane, nodata in self.planes])
+    def padded(self, inside: np.ndarray, fill: int) -> np.ndarray:
+        """The whole square, from values for its part that lies on the image."""
+        square = np.full((self.side, self.side), fill, inside.dtype)
+        square[max(-self.top, 0) :, max(-self.left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
+        return square
 
 
 def window_of(
@@ -102,10 +104,7 @@ def check_centre(centre: Point | None, height: int, width: int, file: object) ->
 
 def window_ids(coding: MaskCoding, mask: np.ndarray, window: Window) -> np.ndarray:
     """The ids under a window, IGNORE past the image's edges."""
-    ids = np.full((window.side, window.side), IGNORE, np.int16)
-    part, top, left = window.inside(mask), max(-window.top, 0), max(-window.left, 0)
-    ids[top : top + part.shape[0], left : left + part.shape[1]] = coding.class_ids(part)
-    return ids
+    return window.padded(coding.class_ids(window.inside(mask)), IGNORE)
 
 
 def check_mask_size(own: Sequence[int], shape: Sequence[int], mask_file: object, image_file: object) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from chvit.data.images import grids
 from chvit.data.progress import progress_bar
 from chvit.data.tables.manifest import Row
-from chvit.data.windows import Window
+from chvit.data.windows import Window, has_data
 from chvit.files import atomic_write
 from chvit.inference import tiles
 from chvit.inference.config import PredictConfig
@@ -41,8 +41,7 @@ def strips(
     elif row.centre is None:
         yield from tiles.segmented(run, window.planes, window.side, len(model.class_names), overlap, batch_size, done)
     else:
-        seen, inside = np.zeros((window.side, window.side), bool), window.has_data()
-        seen[max(-window.top, 0) :, max(-window.left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
+        seen = window.padded(has_data(window.detached().planes), False)
         yield Strip(0, 0, run([window]).argmax(1).to("cpu", torch.uint8).numpy(), seen)
 
 
@@ -68,11 +67,11 @@ def write_map(
     done = {corner: shape[0] for corner, shape in shapes.items()}
     with progress_bar(config.progress and is_alone) as bar:
         task = bar.add_task("Mapping", total=height * width, completed=sum(map(math.prod, shapes.values())))
-        for top, left, values, has_data in strips(runner, row, window, config.overlap, config.stride, done):
+        for top, left, values, seen in strips(runner, row, window, config.overlap, config.stride, done):
             with atomic_write(folder / f"{top}-{left}.npz") as draft:
-                np.savez_compressed(draft, values, has_data)
+                np.savez_compressed(draft, values, seen)
             files[top, left] = folder / f"{top}-{left}.npz"
-            bar.advance(task, has_data.size)
+            bar.advance(task, seen.size)
 
     names, has_classes = model.class_names, model.task.name in ("classify", "segment")
     codes = class_values(names)
@@ -92,15 +91,15 @@ def write_map(
         else:
             out.descriptions = names
         for top, left in sorted(files):
-            values, has_data = _load(files[top, left])
+            values, seen = _load(files[top, left])
             if has_classes:
                 ids = values.astype(np.int32)
-                totals += np.bincount(ids[0][has_data], minlength=len(names))
+                totals += np.bincount(ids[0][seen], minlength=len(names))
                 values = codes.astype(profile["dtype"])[ids]
             else:
-                totals += values[:, has_data].sum(1, dtype=np.float64)
-            pixels += int(has_data.sum())
-            values[:, ~has_data] = profile["nodata"] or 0
+                totals += values[:, seen].sum(1, dtype=np.float64)
+            pixels += int(seen.sum())
+            values[:, ~seen] = profile["nodata"] or 0
             write(values, top, left)
     shutil.rmtree(folder)
     return (totals / max(1, pixels)).astype(np.float32)

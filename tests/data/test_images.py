@@ -1,5 +1,6 @@
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import imagecodecs
@@ -133,6 +134,24 @@ def test_so2sat(tmp_path):
     assert info.names[8] == "B2"
     with pytest.raises(InputError, match="`index` is 3, and the file holds 3"):
         read(tmp_path / "a.h5", 3)
+
+
+def test_threads_share_hdf5_files_and_notice_one_that_is_replaced(tmp_path):
+    def write(name, first):
+        with h5py.File(tmp_path / "new.h5", "w") as file:
+            file["images"] = np.arange(first, first + 50)[:, None, None] * np.ones((8, 9), int)
+        (tmp_path / "new.h5").replace(tmp_path / name)
+
+    def values(rows):
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(lambda row: read(tmp_path / f"{row[0]}.h5", row[1])[1].mean(), rows))
+
+    for file in range(12):
+        write(f"{file}.h5", 100 * file)
+    rows = [(file, index) for index in range(50) for file in range(12)]
+    assert values(rows) == [100 * file + index for file, index in rows]
+    write("11.h5", 5000)
+    assert values([(11, 3)]) == [5003]
 
 
 WRITERS = {

@@ -8,6 +8,8 @@ import pytest
 import tifffile
 
 from chvit.analysis import explain, probe
+from chvit.data.tables.manifest import Manifest
+from chvit.data.targets import LabelledRows
 from chvit.errors import InputError
 from chvit.inference import evaluate
 from chvit.training import train
@@ -70,6 +72,12 @@ def test_so_do_images_that_share_a_mask():
     for tile in range(5):
         np.save(f"m{tile}", np.tri(16, k=tile, dtype=np.uint8))
     assert not on_both_sides(rows, trained(rows, crop_size=None), "mask")
+
+
+def test_wells_that_masks_link_in_a_chain_are_one_group():
+    links = [("A1", "a"), ("A2", "b"), ("B1", "c"), ("A3", "b"), ("A3", "a"), ("B2", "d")]
+    rows = [{"path": image(f"f{i}"), "well": well, "mask": image(mask)} for i, (well, mask) in enumerate(links)]
+    assert LabelledRows(Manifest(write_table("rows.csv", rows))).groups.tolist() == [0, 0, 1, 0, 0, 2]
 
 
 def test_one_well_for_each_class_is_refused():

@@ -18,24 +18,20 @@ def is_zarr(path: str | Path) -> bool:
     return any(os.path.isfile(os.path.join(path, name)) for name in _METADATA)
 
 
-def _group(path: str | Path) -> tuple[Any, Any]:
-    group = require("zarr", "data").open_group(Path(path), mode="r")
-    return group, _attributes(group)
-
-
-def _attributes(group: Any) -> Any:
-    """Those of OME, which version 0.5 keeps under a key of their own."""
-    return group.attrs.get("ome", group.attrs)
+def _open(path: str | Path) -> tuple[Any, Any]:
+    """A group or an array, and OME's attributes, which version 0.5 keeps under a key of their own."""
+    node = require("zarr", "data").open(Path(path), mode="r")
+    return node, node.attrs.get("ome", node.attrs)
 
 
 def fields(path: Path) -> list[tuple[str, str, str]]:
     """The folder, well and field of each image of a plate. A lone image is its own list."""
     try:
-        attributes = _group(path)[1]
+        attributes = _open(path)[1]
         if "plate" not in attributes:
             return [(".", "", "")]
         wells = [well["path"] for well in attributes["plate"]["wells"]]
-        found = [(well, image["path"]) for well in wells for image in _group(path / well)[1]["well"]["images"]]
+        found = [(well, image["path"]) for well in wells for image in _open(path / well)[1]["well"]["images"]]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is not a whole OME-Zarr plate ({error!r}); copy or convert it again") from None
     return [(f"{well}/{field}", well.replace("/", ""), field) for well, field in found]
@@ -43,17 +39,16 @@ def fields(path: Path) -> list[tuple[str, str, str]]:
 
 @contextmanager
 def open_zarr(path: str, index: int | None) -> Iterator[OpenImage]:
-    zarr = require("zarr", "data")
-    if isinstance(group := zarr.open(Path(path), mode="r"), zarr.Array):
+    group, attributes = _open(path)
+    if isinstance(group, require("zarr", "data").Array):
         if group.ndim != 2:
             raise InputError("a plain Zarr array is unsupported unless it is one plane; save it as OME-Zarr")
         yield OpenImage(group.shape, "YX", group.__getitem__, lazy_type=group.dtype)
         return
-    attributes = _attributes(group)
     if "bioformats2raw.layout" in attributes and "plate" not in attributes:  # It numbers a file's images.
         if index is None and "1" in group:
             raise InputError("it holds several images; say which in a column `series`, counted from 0")
-        group, attributes = _group(path := os.path.join(path, str(index or 0)))
+        group, attributes = _open(path := os.path.join(path, str(index or 0)))
     if "multiscales" not in attributes:
         kind = (
             "a plate; give it as the MANIFEST" if "plate" in attributes else "no OME-Zarr image; name an image's folder"
