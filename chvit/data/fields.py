@@ -16,7 +16,7 @@ from chvit.data.images.ngff import chunk_checksum
 from chvit.data.splits import NEAR, NEW, TRAIN, may_overlap
 from chvit.data.tables.manifest import Manifest, Row
 from chvit.data.tables.row_files import ImageFile
-from chvit.errors import InputError, require
+from chvit.errors import InputError
 from chvit.files import atomic_write
 from chvit.names import fold
 
@@ -43,13 +43,18 @@ class Fields:
     def groups(self) -> tuple[np.ndarray, str]:
         """A number for each row, the same for rows that are linked by files, a well or a mask; and a word for them."""
         sources = [tuple(file.source for file in files) for files in self._fields]  # A film's frames are one field.
-        first_with, links = dict[object, int](), array("i")
+        parents, first_with = list(range(len(self._kinds))), dict[object, int]()
+
+        def root(kind: int) -> int:
+            while parents[kind] != kind:
+                parents[kind] = parents[parents[kind]]
+                kind = parents[kind]
+            return kind
+
         for kind, (field, well, mask) in enumerate(self._kinds):
             for shared in filter(None, (sources[field], well, mask)):
-                links.extend((kind, first_with.setdefault(shared, kind)))
-        sparse, count = require("scipy.sparse", "data"), len(self._kinds)
-        graph = sparse.coo_array((np.ones(len(links) // 2), (links[::2], links[1::2])), (count, count))
-        groups = require("scipy.sparse.csgraph", "data").connected_components(graph, directed=False)[1]
+                parents[root(kind)] = root(first_with.setdefault(shared, kind))
+        groups = np.unique([root(kind) for kind in range(len(parents))], return_inverse=True)[1].astype(np.int32)
         has_wells, share_masks = any(well for _, well, _ in self._kinds), groups.max() + 1 < len(set(sources))
         return groups[self._kind_of_row], "well" if has_wells else "mask" if share_masks else "field"
 

@@ -6,6 +6,7 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -74,6 +75,15 @@ def test_two_processes_of_torchrun_give_one_table(rows):
     finish(python(*launch, "-m", "chvit", "embed", "model.safetensors", "fields.csv", "--out", "two.parquet"))
     assert_same("two.parquet")
     assert_tidy()
+
+
+def test_a_command_that_has_read_hdf5_exits_cleanly(rows):
+    bare().save("model.safetensors")
+    with h5py.File("a.h5", "w") as file:
+        file["images"] = np.ones((2, 1, 16, 16))
+    write_table("a.csv", [{"path": "a.h5", "index": 1, "channels": bare().channel_names[0]}])
+    finish(python("-m", "chvit", "embed", "model.safetensors", "a.csv", "--out", "a.parquet"))
+    assert len(pd.read_parquet("a.parquet")) == 1
 
 
 def test_a_second_process_of_devices_does_its_share(rows, monkeypatch):
