@@ -56,9 +56,10 @@ def cls_attention(model: nn.Module, x: Tensor, mask: Tensor | None = None, *, ch
     backbone = backbone_of(model)
     block = backbone.blocks[-1]
 
-    def rows(part: Tensor, keep: Tensor, _: Tensor, count: int) -> Tensor:
+    def rows(part: Tensor, keep: Tensor, _: Tensor) -> Tensor:
         with _recording([(block.attn.qkv, block.attn.proj)]) as records:
             model(part, mask=keep, channels=channels)
+        count = _sequences(backbone, keep)
         with torch.autocast(x.device.type, enabled=False):
             q, k, _ = _by_head(records[0].qkv, count, 3, block.attn.num_heads)
             return (q[:, :, :1] @ k.mT * block.attn.scale).softmax(-1)[:, :, 0] * (len(part) / count)
@@ -91,7 +92,7 @@ def relevance(
     watched = [(block.attn.qkv, block.attn.proj) for block in backbone.blocks]
     watched += [(backbone.pool.kv, backbone.pool.proj)] if backbone.gated_pool else []
 
-    def rows(part: Tensor, keep: Tensor, images: Tensor, count: int) -> Tensor:
+    def rows(part: Tensor, keep: Tensor, images: Tensor) -> Tensor:
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -104,6 +105,7 @@ def relevance(
             chosen = logits.argmax(1) if targets is None else targets[images].to(logits.device)
             score = logits.gather(1, chosen[:, None]).sum()
             grads = list(torch.autograd.grad(score, [one.attended for one in layers]))
+        count = _sequences(backbone, keep)
         with torch.autocast(x.device.type, enabled=False):
             row = grads[0].new_zeros(count, len(layers[0].qkv) // count, dtype=wide(grads[0].dtype))
             row[:, 0] = 1
@@ -114,6 +116,10 @@ def relevance(
         return row[:, None]
 
     return _as_maps(model, x, mask, rows, 1)[:, 0]
+
+
+def _sequences(backbone: Any, keep: Tensor) -> int:
+    return int(keep.sum()) if backbone.reads == "tokens" and backbone.attention == "isolated" else len(keep)
 
 
 def _with_constant_spread(norm: nn.LayerNorm, arguments: tuple[Tensor], output: Tensor) -> Tensor:
@@ -183,9 +189,9 @@ def class_ids(model: nn.Module, target: Target, images: int) -> Tensor:
 
 
 def _as_maps(
-    model: nn.Module, x: Tensor, mask: Tensor | None, rows: Callable[[Tensor, Tensor, Tensor, int], Tensor], maps: int
+    model: nn.Module, x: Tensor, mask: Tensor | None, rows: Callable[[Tensor, Tensor, Tensor], Tensor], maps: int
 ) -> Tensor:
-    """Lay `rows(images, their mask, their numbers, S)`, which is [S sequences, maps, L], out on each plane's grid.
+    """Lay `rows(images, their mask, their numbers)`, which is [sequences, maps, L], out on each plane's grid.
 
     Each call gets images of one length, whose packed tokens are a dense batch in their own order.
     """
@@ -200,8 +206,7 @@ def _as_maps(
         for count in counts.unique().tolist():
             at_once = max(1, _TOKENS_PER_PASS // (1 + count * grid[0] * grid[1]))
             for images in (counts == count).nonzero()[:, 0].split(at_once):
-                sequences = len(images) * (count if getattr(backbone, "attention", None) == "isolated" else 1)
-                found = rows(x.detach()[images], keep[images], images, sequences)[:, :, backbone.num_extra_tokens :]
+                found = rows(x.detach()[images], keep[images], images)[:, :, backbone.num_extra_tokens :]
                 found = found.unflatten(2, (-1, *grid))
                 image, plane = planes[images].nonzero().T
                 result[images[image], plane] = found.transpose(1, 2).flatten(0, 1)
